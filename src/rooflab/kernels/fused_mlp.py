@@ -32,6 +32,7 @@ from rooflab.kernels.tiles import (
     halves,
     load_tile,
     resident_programs,
+    steps_over,
     store_tile,
     tile_position,
     tiled,
@@ -55,14 +56,14 @@ def _gated_tile(
     if TMA:
         # Hopper runs one wide product far better than two narrow ones, so both weights load as one tile.
         both = tl.zeros((BLOCK_M, 2 * BLOCK_N), tl.float32)
-        for step in range(tl.cdiv(K, BLOCK_K)):
+        for step in range(steps_over(K, BLOCK_K)):
             left = load_tile(x, row, step * BLOCK_K, BLOCK_M, BLOCK_K, TMA, MASKED, INT64)
             both = tl.dot(left, w_gate[0].load([0, col, step * BLOCK_K]).reshape(2 * BLOCK_N, BLOCK_K).T, both)
         lower, higher = halves(both)
         gate, up = tl.where(w_up[0], higher, lower), tl.where(w_up[0], lower, higher)
     else:
         gate, up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for step in range(tl.cdiv(K, BLOCK_K)):
+        for step in range(steps_over(K, BLOCK_K)):
             left = load_tile(x, row, step * BLOCK_K, BLOCK_M, BLOCK_K, TMA, MASKED, INT64)
             gate_weights = load_tile(w_gate, col, step * BLOCK_K, BLOCK_N, BLOCK_K, TMA, MASKED, INT64)
             up_weights = load_tile(w_up, col, step * BLOCK_K, BLOCK_N, BLOCK_K, TMA, MASKED, INT64)

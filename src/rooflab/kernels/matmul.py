@@ -21,7 +21,16 @@ from rooflab.kernels.launch import (
     on_device_of,
     with_matrix_options,
 )
-from rooflab.kernels.tiles import chiplets, load_tile, resident_programs, store_tile, tile_position, tiled, tma_can_load
+from rooflab.kernels.tiles import (
+    chiplets,
+    load_tile,
+    resident_programs,
+    steps_over,
+    store_tile,
+    tile_position,
+    tiled,
+    tma_can_load,
+)
 from rooflab.kernels.workload import Config, Shape, Workload, exact_product, named, shapes
 
 
@@ -32,7 +41,7 @@ def _product_tile(
     B_TRANSPOSED: tl.constexpr, TMA: tl.constexpr, MASKED: tl.constexpr, INT64: tl.constexpr,
 ) -> None:  # fmt: skip
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(tl.cdiv(K, BLOCK_K)):
+    for step in range(steps_over(K, BLOCK_K)):
         left = load_tile(a, row, step * BLOCK_K, BLOCK_M, BLOCK_K, TMA, MASKED, INT64)
         if B_TRANSPOSED:
             right = load_tile(b, col, step * BLOCK_K, BLOCK_N, BLOCK_K, TMA, MASKED, INT64).T

@@ -61,6 +61,16 @@ def tile_position(
 
 
 @triton.jit
+def steps_over(length: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """How many blocks cover a positive `length`.
+
+    The maximum tells the compiler that a loop over them runs. Otherwise ptxas may find the accumulator set on two
+    paths, and then waits for each of Hopper's matrix instructions before it issues the next.
+    """
+    return tl.maximum(tl.cdiv(length, BLOCK), 1)
+
+
+@triton.jit
 def _addresses(
     matrix: tl.tuple, row: tl.tensor, col: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr, INT64: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
