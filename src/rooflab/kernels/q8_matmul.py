@@ -9,6 +9,7 @@ import triton.language as tl
 
 from rooflab.errors import unknown
 from rooflab.isa.target import Target, current_target
+from rooflab.kernels.hopper import left_operand, scale_bytes
 from rooflab.kernels.launch import (
     cdiv,
     check_shape,
@@ -24,7 +25,7 @@ from rooflab.kernels.launch import (
 )
 from rooflab.kernels.matmul import tile_config
 from rooflab.kernels.q8_format import BLOCK_BYTES, BLOCK_WEIGHTS, dequantize_q8_0, quantize_q8_0, repack_q8_0
-from rooflab.kernels.tiles import chiplets, load_tile, store_tile, tile_position, tiled, tma_can_load
+from rooflab.kernels.tiles import chiplets, load_tile, steps_over, store_tile, tile_position, tiled, tma_can_load
 from rooflab.kernels.workload import (
     Config,
     Draw,
@@ -40,7 +41,6 @@ from rooflab.kernels.workload import (
 )
 
 VARIANTS = ("auto", "single_k", "double_k")
-_BIAS = tl.constexpr(2.0**15 + 128)
 _ADD_BLOCK = 1024
 
 
@@ -81,32 +81,31 @@ def q8_matmul_kernel(
     x_data: tl.tensor, quants_data: tl.tensor, scales_data: tl.tensor, out_ptr: tl.tensor,
     T: tl.tensor, N: tl.tensor, K: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr, SPLIT_K: tl.constexpr,
-    XCDS: tl.constexpr, DOUBLE_K: tl.constexpr, TMA: tl.constexpr, MASKED: tl.constexpr, INT64: tl.constexpr,
+    XCDS: tl.constexpr, DOUBLE_K: tl.constexpr, HOPPER: tl.constexpr,
+    TMA: tl.constexpr, MASKED: tl.constexpr, INT64: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes the transpose, W·xᵀ: only the left operand of Hopper's matrix instruction can come from registers."""
     BLOCKS: tl.constexpr = BLOCK_K // 32
+    DTYPE: tl.constexpr = x_data.dtype if TMA else x_data.dtype.element_ty
     m, n = tile_position(tl.program_id(0), tl.cdiv(T, BLOCK_M), tl.cdiv(N, BLOCK_N), GROUP_M, XCDS)
-    token, row, part, steps = m * BLOCK_M, n * BLOCK_N, tl.program_id(1), tl.cdiv(K, BLOCK_K * SPLIT_K)
+    token, row, part, share = m * BLOCK_M, n * BLOCK_N, tl.program_id(1), tl.cdiv(K, BLOCK_K * SPLIT_K) * BLOCK_K
+    if TMA:
+        # The copy engine fills rows past the end slowly, so the last tile steps back and repeats a few tokens.
+        token = tl.maximum(tl.minimum(token, T - BLOCK_M), 0)
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for step in range(part * steps, tl.minimum((part + 1) * steps, tl.cdiv(K, BLOCK_K))):
-        x = load_tile((x_data, T, K, K, 1), token, step * BLOCK_K, BLOCK_M, BLOCK_K, TMA, MASKED, INT64)
-        quants = load_tile((quants_data, N, K, K, 1), row, step * BLOCK_K, BLOCK_N, BLOCK_K, TMA, MASKED, INT64)
-        scales = load_tile((scales_data, K // 32, N, N, 1), step * BLOCKS, row, BLOCKS, BLOCK_N, TMA, MASKED, INT64)
-        if DOUBLE_K:
-            x, quants = _pair_steps(x), _pair_steps(quants)
+    for step in range(steps_over(tl.minimum(share, K - part * share), BLOCK_K)):
+        # Loads are awaited in the order written: the weights are dequantised while the far larger x still arrives.
+        col = part * share + step * BLOCK_K
+        scales = load_tile((scales_data, K // 32, N, N, 1), col // 32, row, BLOCKS, BLOCK_N, TMA, MASKED, INT64)
+        quants = load_tile((quants_data, N, K, K, 1), row, col, BLOCK_N, BLOCK_K, TMA, MASKED, INT64)
         scales = scales.T[:, :, None].broadcast_to(BLOCK_N, BLOCKS, 32).reshape(BLOCK_N, BLOCK_K).to(tl.float32)
-        if TMA:
-            # Hopper converts integers at an eighth of its FMA rate. A byte dropped into the mantissa of 2¹⁵ reads
-            # as quant + BIAS, and one FMA scales it and takes the bias off, exactly.
-            biased = (quants.to(tl.uint8, bitcast=True).to(tl.int32) << 8) ^ 0x47008000
-            weights = tl.fma(biased.to(tl.float32, bitcast=True), scales, scales * -_BIAS)
+        quants = _pair_steps(quants) if DOUBLE_K else quants
+        if HOPPER:
+            weights = left_operand(scale_bytes(quants, scales), DTYPE)
         else:
-            weights = quants.to(tl.float32) * scales
-        total = tl.dot(weights.to(x.dtype), x.T, total)
-        if TMA:
-            # A use that does nothing, so that Triton waits for each product. Left to overlap them, it splits a product
-            # whose operand is in registers: ptxas then either waits after every piece, or the answers come out wrong.
-            total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
+            weights = (quants.to(tl.float32) * scales).to(DTYPE)
+        x = load_tile((x_data, T, K, K, 1), token, col, BLOCK_M, BLOCK_K, TMA, MASKED, INT64)
+        total = tl.dot(weights, (_pair_steps(x) if DOUBLE_K else x).T, total)
     store_tile((out_ptr + part.to(tl.int64) * T * N, T, N, N, 1), token, row, total.T, False, INT64)
 
 
@@ -122,10 +121,10 @@ def add_parts_kernel(
     tl.store(out_ptr + offsets, total, mask=offsets < count)
 
 
-def _splits(target: Target, shape: Shape, m: int, n: int) -> int:
-    """Into how many parts to cut K, so that few tiles still give each CU about two programs."""
+def _splits(target: Target, shape: Shape, m: int, n: int, per_unit: int = 2) -> int:
+    """Into how many parts to cut K, so that few tiles still give each CU about `per_unit` programs."""
     tiles = cdiv(shape["T"], m) * cdiv(shape["N"], n)
-    return max(1, min(2 * target.compute_units // tiles, shape["K"] // 1024, 8))
+    return max(1, min(per_unit * target.compute_units // tiles, shape["K"] // 1024, 8))
 
 
 def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
@@ -133,9 +132,13 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
         return {"ROWS": 4, "HALVES": 128, "num_warps": 128 // target.wave_size}
     tokens = max(16, power_of_two(shape["T"]))
     if has_tma(target):
-        # Two one-warpgroup programs share an SM, so that one dequantises while the other multiplies.
-        m, n, k = (256, 64, 64) if tokens > 256 else (min(tokens, 128), 64, 128)
-        return tile_config(m, n, k, 4, 3 if m > 64 else 4, GROUP_M=1, SPLIT_K=_splits(target, shape, m, n))
+        # Each tile of tokens dequantises the weights anew, so tiles are as tall as the instruction allows.
+        m = 256 if shape["T"] > 180 else min(tokens, 128)
+        many = m == 256 and cdiv(shape["T"], m) * cdiv(shape["N"], 64) > target.compute_units
+        stages, per_unit = {256: (3, 1), 128: (5, 1)}.get(m, (4, 2))
+        # At half the depth two programs share an SM, and there are registers for pointers where TMA cannot load.
+        depth = 64 if many or shape["N"] % 8 else 128
+        return tile_config(m, 64, depth, 4, stages, GROUP_M=1, SPLIT_K=_splits(target, shape, m, 64, per_unit))
     m = min(tokens, 128)
     if is_cdna(target):
         return tile_config(m, 128, 64, 8, 2, SPLIT_K=_splits(target, shape, m, 128), matrix_instr_nonkdim=16)
@@ -146,11 +149,11 @@ def search_space(target: Target, shape: Shape, dtype: torch.dtype) -> list[Confi
     if shape["T"] == 1:
         return combinations(ROWS=(2, 4, 8), HALVES=(64, 128, 256), num_warps=(1, 2, 4))
     heights = sorted({min(m, max(16, power_of_two(shape["T"]))) for m in (64, 128, 256)})
-    depths, stages = ((64, 128), (3, 4)) if has_tma(target) else ((32, 64), (2,) if is_cdna(target) else (1, 2))
+    depths, stages = ((64, 128), (3, 5)) if has_tma(target) else ((32, 64), (2,) if is_cdna(target) else (1, 2))
     configs = [
         tile_config(m, n, k, n // 16, s, GROUP_M=1, SPLIT_K=split)
         for m in heights for n in (64, 128) for k in depths for s in stages
-        for split in sorted({1, _splits(target, shape, m, n)})
+        for split in sorted({1, _splits(target, shape, m, n, 1), _splits(target, shape, m, n)})
     ]  # fmt: skip
     return with_matrix_options(target, configs)
 
@@ -184,14 +187,15 @@ def q8_matmul(
         if T == 1:
             q8_one_token_kernel[(cdiv(N, config["ROWS"]),)](x, quants, scales, out, N, K, **config)
             return out
-        m, n, k, split = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"], config.setdefault("SPLIT_K", 1)
+        m, n, k = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"]
+        split = config["SPLIT_K"] = cdiv(K, k * cdiv(K, k * config.get("SPLIT_K", 1)))  # No part may be empty.
         tma = tma_can_load(target, x, quants, scales)
         double_k = target.arch.startswith("gfx120") if variant == "auto" else variant == "double_k"
         parts = out if split == 1 else out.new_empty(split, T, N, dtype=torch.float32)
         q8_matmul_kernel[(cdiv(T, m) * cdiv(N, n), split)](
             tiled(x, tma, m, k), tiled(quants, tma, n, k), tiled(scales, tma, k // BLOCK_WEIGHTS, n), parts, T, N, K,
-            XCDS=chiplets(target), DOUBLE_K=double_k, TMA=tma, MASKED=not tma and bool(T % m or N % n or K % k),
-            INT64=needs_int64(x, quants, out.view(T, N)), **config,
+            XCDS=chiplets(target), DOUBLE_K=double_k, HOPPER=target.arch == "sm_90", TMA=tma,
+            MASKED=not tma and bool(T % m or N % n or K % k), INT64=needs_int64(x, quants, out.view(T, N)), **config,
         )  # fmt: skip
         if split > 1:
             add_parts_kernel[(cdiv(T * N, _ADD_BLOCK),)](parts, out, T * N, split, _ADD_BLOCK)
