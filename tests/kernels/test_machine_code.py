@@ -47,6 +47,16 @@ def test_large_cdna_tiles_do_not_spill_with_masks_or_a_transposed_operand(name, 
     assert_clean(compiled(name, target, size), target)
 
 
+@pytest.mark.parametrize("target", ["gfx942", "gfx1201", "h100-sxm"])
+@pytest.mark.parametrize("name", ["softmax", "layernorm", "rmsnorm", "cross_entropy", "reduce"])
+@pytest.mark.parametrize("width", [143, 4111])
+def test_peeled_rows_stay_in_registers(name, width, target):
+    """Shared memory holds a reduction's partial sums and no more: the edge never pulls the body into its layout."""
+    launch = compiled(name, target, dict(zip(find_workload(name).sizes["large"], (100_001, width), strict=True)))[0]
+    assert (launch.error, launch.spills) == (None, 0)
+    assert launch.lds_bytes <= 128
+
+
 @pytest.mark.parametrize("name", ["matmul", "flash_attention", "fused_mlp", "q8_matmul"])
 def test_hopper_loads_tiles_through_its_copy_engine(name):
     launch = compiled(name, "h100-sxm")[0]

@@ -73,6 +73,15 @@ def test_every_alignment_of_a_row_with_and_without_the_loop(name):
 
 
 @launches
+@pytest.mark.parametrize("name", ["softmax", "layernorm", "rmsnorm", "cross_entropy", "reduce"])
+@pytest.mark.parametrize("width", [143, 527, 1039, 2063, 4111, 5120, 16400])
+def test_the_widths_at_which_the_configuration_changes(name, width):
+    """On a GPU the input is long enough to be prefetched, up to its last row."""
+    rows, columns = find_workload(name).sizes["large"]
+    assert_right(name, draw(name, {rows: 3 if INTERPRETED else 2**25 // width, columns: width}))
+
+
+@launches
 @pytest.mark.parametrize("causal", [True, False])
 def test_grouped_heads(causal):
     assert_right("flash_attention", draw("flash_attention", "B=2,H=6,S=70,D=64,HKV=2") | {"causal": causal})
@@ -113,6 +122,25 @@ def test_q8_split_along_k():
     config = {"BLOCK_M": 16, "BLOCK_N": 64, "BLOCK_K": 64, "GROUP_M": 8, "SPLIT_K": 4, "num_warps": 4}
     for size in ("T=5,N=64,K=320", "T=5,N=33,K=96"):
         assert_right("q8_matmul", draw("q8_matmul", size), config=config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", ["T=512,N=1024,K=4096", "T=300,N=1000,K=4128", "T=300,N=1001,K=4128"])
+@pytest.mark.parametrize(
+    "tile", [(256, 64, 128, 3), (256, 128, 64, 4), (128, 64, 32, 4), (64, 128, 128, 3), (16, 32, 64, 2)]
+)
+def test_q8_gives_the_same_bits_however_its_products_overlap(size, tile):
+    from triton import OutOfResources
+
+    m, n, k, stages = tile
+    config = {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "GROUP_M": 1, "num_warps": n // 16, "num_stages": stages}
+    inputs = draw("q8_matmul", size, "bf16")
+    try:
+        first = ops.q8_matmul(**inputs, config=config)
+    except OutOfResources:
+        pytest.skip("this GPU has too little shared memory for the tile")
+    assert_right("q8_matmul", inputs, config=config)
+    assert all(torch.equal(first, ops.q8_matmul(**inputs, config=config)) for _ in range(50))
 
 
 @launches

@@ -7,10 +7,11 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from rooflab.isa.target import Target
-from rooflab.kernels.launch import cdiv, check_shape, check_tensors, on_device_of, power_of_two, require
-from rooflab.kernels.rows import default_config as row_config
-from rooflab.kernels.rows import edge_columns, exponential_sum, launch_rows, locate, search_space
+from rooflab.isa.target import Target, current_target
+from rooflab.kernels.hopper import await_last_launch, prefetch, start_next_launch
+from rooflab.kernels.launch import cdiv, check_shape, check_tensors, has_tma, on_device_of, power_of_two, require
+from rooflab.kernels.row_launch import launch_rows, prefetching, row_config, search_space
+from rooflab.kernels.rows import edge_columns, exponential_sum, load_edge, locate
 from rooflab.kernels.workload import FP32_UNIT, Config, Draw, Exact, Inputs, Shape, Workload, named, shapes, sum_error
 
 IGNORED = tl.constexpr(-100)  # torch's default ignore_index.
@@ -26,16 +27,21 @@ def _store_sums(sums_ptr: tl.tensor, pairs: tl.tensor) -> None:
 @triton.jit
 def cross_entropy_kernel(
     x_ptr: tl.tensor, targets_ptr: tl.tensor, sums_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
+    CHAINED: tl.constexpr, AHEAD: tl.constexpr = 0,
 ) -> None:  # fmt: skip
+    if CHAINED:
+        start_next_launch()
     rows, live, start, head, length = locate(M, N, ROWS, PEEL)
     body, cols = x_ptr + start, tl.arange(0, BLOCK)[None, :]
     target = tl.load(targets_ptr + rows[:, None], mask=live, other=0)
+    edge_cols, on_edge = edge_columns(head, length, N, live, LANES)
+    edge = load_edge(x_ptr, start - head + edge_cols, on_edge, -float("inf")) if PEEL else None
     x = tl.load(body + cols, mask=live & (cols < length), other=-float("inf")).to(tl.float32)
+    if AHEAD:
+        prefetch(x_ptr, M, N, ROWS, AHEAD)
     chosen = tl.load(body - head + target, mask=live & (target >= 0) & (target < N), other=float("nan"))
-    edge_cols, on_edge = edge_columns(head, length, N)
-    edge = tl.load(body - head + edge_cols, mask=live & on_edge, other=-float("inf")).to(tl.float32) if PEEL else x
-    peak, total = exponential_sum(x, edge, body, live, length, LOOP, PEEL, "")
+    peak, total = exponential_sum(x, edge, body, live, length, LANES, LOOP, PEEL, "")
     counted = live & (target != IGNORED)
     loss = tl.where(counted, peak - chosen.to(tl.float32) + tl.log(total), 0.0)
     _store_sums(sums_ptr, tl.join(loss, counted.to(tl.float32)).reshape(ROWS, 2))
@@ -43,10 +49,13 @@ def cross_entropy_kernel(
 
 @triton.jit
 def mean_loss_kernel(
-    sums_ptr: tl.tensor, out_ptr: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, LAST_ROUND: tl.constexpr
-) -> None:
+    sums_ptr: tl.tensor, out_ptr: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, LAST_ROUND: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
     """One round of a tree sum. Atomics would be shorter, but their order changes the last bit from run to run."""
     offsets = tl.program_id(0).to(tl.int64) * 2 * BLOCK + tl.arange(0, 2 * BLOCK)
+    if CHAINED:
+        await_last_launch()
     pairs = tl.load(sums_ptr + offsets, mask=offsets < 2 * count, other=0.0).reshape(BLOCK, 2)
     if LAST_ROUND:
         loss, rows = tl.sum(pairs, 0).split()
@@ -55,21 +64,28 @@ def mean_loss_kernel(
         _store_sums(out_ptr, pairs)
 
 
-def _mean_loss(sums: torch.Tensor, count: int, out: torch.Tensor) -> None:
+def _mean_loss(sums: torch.Tensor, count: int, out: torch.Tensor, chained: bool) -> None:
     while count > _MEAN_BLOCK:
         fewer = sums.new_empty(cdiv(count, 1024), 2)
-        mean_loss_kernel[(len(fewer),)](sums, fewer, count, 1024, False)
+        mean_loss_kernel[(len(fewer),)](sums, fewer, count, 1024, False, False)
         sums, count = fewer, len(fewer)
-    mean_loss_kernel[(1,)](sums, out, count, max(power_of_two(count), 1024), True, num_warps=8)
+    options = {"launch_pdl": True} if chained else {}
+    mean_loss_kernel[(1,)](sums, out, count, max(power_of_two(count), 1024), True, chained, num_warps=8, **options)
 
 
 def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
-    """Little is stored, so reductions across threads weigh more than elsewhere: short rows get one wave."""
-    config = row_config(target, shape, dtype)
-    block = config["BLOCK"]
-    if block > 1024:
-        return config | {"BLOCK": 4096, "num_warps": config["num_warps"] // 2} if shape["V"] > 32768 else config
-    return {"ROWS": 1024 // block, "BLOCK": block // 2 if shape["V"] in (128, 256, 512) else block, "num_warps": 1}
+    """Instructions bind as much as memory, so one wave loops over small blocks: no barrier, and little padding."""
+    rows, width = shape.values()
+    if width > 32768:
+        return row_config(target, 1, 4096, 16)
+    if width > 8192:
+        return row_config(target, 1, 8192, 16)
+    if width > 2048:
+        return row_config(target, 1, 1024, 32) if rows >= 32 * target.compute_units else row_config(target, 1, 2048, 16)
+    if width > 1024:
+        return row_config(target, 2, 512, 32)
+    count, block = (8, 64) if width < 288 else (4, 128) if width < 640 else (4, 256)
+    return row_config(target, count, block, 32) | prefetching(target)
 
 
 def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, *, config: Config | None = None) -> torch.Tensor:
@@ -81,9 +97,14 @@ def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, *, config: Config
     check_shape(name, "targets", targets, len(logits))
     sums, out = logits.new_empty(len(logits) + 7, 2, dtype=torch.float32), logits.new_empty(())
     arguments = (logits.contiguous(), targets.contiguous(), sums)
-    programs = launch_rows(name, "B V", cross_entropy_kernel, *arguments, config=config, default=default_config)
     with on_device_of(logits):
-        _mean_loss(sums, programs, out)
+        # Hopper can start the mean's launch early and have it wait on the device, which hides a microsecond.
+        # Each program then takes longer to start, so it pays only where they are few.
+        chained = has_tma(current_target()) and len(logits) + 7 <= _MEAN_BLOCK
+        programs = launch_rows(
+            name, "B V", cross_entropy_kernel, *arguments, config=config, default=default_config, CHAINED=chained
+        )
+        _mean_loss(sums, programs, out, chained)
     return out
 
 

@@ -7,8 +7,20 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from rooflab.isa.target import Target
+from rooflab.kernels.hopper import prefetch
 from rooflab.kernels.launch import check_shape, check_tensors
-from rooflab.kernels.rows import as_rows, by_alignment, edge_columns, launch_rows, locate, search_space, vector_sums
+from rooflab.kernels.row_launch import (
+    as_rows,
+    block_for,
+    body_length,
+    by_alignment,
+    few_rows,
+    launch_rows,
+    row_config,
+    search_space,
+)
+from rooflab.kernels.rows import edge_columns, lane_sums, load_edge, locate, store_edge
 from rooflab.kernels.workload import Config, Draw, Exact, Inputs, Shape, Workload, named, shapes, smallest, sum_error
 
 
@@ -16,38 +28,48 @@ from rooflab.kernels.workload import Config, Draw, Exact, Inputs, Shape, Workloa
 def layernorm_kernel(
     x_ptr: tl.tensor, out_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor,
     aligned_weight_ptr: tl.tensor, aligned_bias_ptr: tl.tensor, eps: tl.tensor, M: tl.tensor, N: tl.tensor,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
+    AHEAD: tl.constexpr = 0,
 ) -> None:  # fmt: skip
+    # Weights that load during the reductions cost no time, but take registers.
+    EARLY: tl.constexpr = not LOOP and BLOCK <= 16 * LANES
     _, live, start, head, length = locate(M, N, ROWS, PEEL)
     body, out, cols = x_ptr + start, out_ptr + start, tl.arange(0, BLOCK)[None, :]
     weights, biases = aligned_weight_ptr + head * length, aligned_bias_ptr + head * length
-    x = tl.load(body + cols, mask=live & (cols < length), other=0).to(tl.float32)
-    # E[x²] − E[x]² cancels when the mean is large, so moments are taken about the mean of what is in registers.
-    total, count = tl.sum(x, 1, keep_dims=True), tl.minimum(length, BLOCK)
     if PEEL:
-        edge_cols, on_edge = edge_columns(head, length, N)
-        edge = tl.load(body - head + edge_cols, mask=live & on_edge, other=0).to(tl.float32)
-        total, count = total + tl.sum(edge, 1, keep_dims=True), count + N - length
-    mean = total / count
+        edge_cols, on_edge = edge_columns(head, length, N, live, LANES)
+        edge = load_edge(x_ptr, start - head + edge_cols, on_edge, 0)
+        edge_weight = load_edge(weight_ptr, edge_cols, on_edge, 0)
+        edge_bias = load_edge(bias_ptr, edge_cols, on_edge, 0)
+    x = tl.load(body + cols, mask=live & (cols < length), other=0).to(tl.float32)
+    if EARLY:
+        weight, bias = tl.load(weights + cols, mask=cols < length), tl.load(biases + cols, mask=cols < length)
+    if AHEAD:
+        prefetch(x_ptr, M, N, ROWS, AHEAD)
+    # E[x²] − E[x]² cancels when the mean is large, so moments are taken about the mean of what is in registers.
+    sums, count = lane_sums(x, LANES), tl.minimum(length, BLOCK)
+    if PEEL:
+        sums, count = sums + tl.sum(edge, 0), count + N - length
+    mean = tl.sum(sums, 1, keep_dims=True) / count
     centred = tl.where(cols < length, x - mean, 0.0)
-    squares = centred * centred
+    squares = lane_sums(centred * centred, LANES)
+    if PEEL:
+        squares += tl.sum(tl.where(on_edge, (edge - mean) * (edge - mean), 0.0), 0)
     if LOOP:
-        squares = vector_sums(squares)
         sums = tl.zeros_like(squares)
         for first in range(BLOCK, length, BLOCK):
             later = first + cols
             more = tl.load(body + later, mask=live & (later < length), eviction_policy="evict_last")
             offset = tl.where(later < length, more - mean, 0.0)
-            sums, squares = sums + vector_sums(offset), squares + vector_sums(offset * offset)
+            sums, squares = sums + lane_sums(offset, LANES), squares + lane_sums(offset * offset, LANES)
     variance = tl.sum(squares, 1, keep_dims=True) / N
-    if PEEL:
-        variance += tl.sum(tl.where(on_edge, (edge - mean) * (edge - mean), 0.0), 1, keep_dims=True) / N
     if LOOP:
         drift = tl.sum(sums, 1, keep_dims=True) / N
         mean, variance = mean + drift, variance - drift * drift
     scale = tl.rsqrt(variance + eps)
 
-    weight, bias = tl.load(weights + cols, mask=cols < length), tl.load(biases + cols, mask=cols < length)
+    if not EARLY:
+        weight, bias = tl.load(weights + cols, mask=cols < length), tl.load(biases + cols, mask=cols < length)
     result = (x - mean) * scale * weight + bias
     tl.store(out + cols, result, mask=live & (cols < length))
     if LOOP:
@@ -59,8 +81,16 @@ def layernorm_kernel(
             result = (more - mean) * scale * weight + bias
             tl.store(out + later, result, mask=live & (later < length), eviction_policy="evict_first")
     if PEEL:
-        edge = (edge - mean) * scale * tl.load(weight_ptr + edge_cols, mask=on_edge)
-        tl.store(out - head + edge_cols, edge + tl.load(bias_ptr + edge_cols, mask=on_edge), mask=live & on_edge)
+        store_edge(out_ptr, start - head + edge_cols, (edge - mean) * scale * edge_weight + edge_bias, on_edge)
+
+
+def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
+    """A block that is largely padding gets fewer threads, since each repeats the work of two reductions."""
+    block = block_for(shape["D"])
+    if block > 8192:
+        return row_config(target, 1, 8192, 16)
+    per_thread = 16 if body_length(shape["D"]) > 0.8 * block else 64 if block == 8192 else 32
+    return row_config(target, few_rows(block), block, per_thread)
 
 
 def layernorm(
@@ -73,7 +103,7 @@ def layernorm(
     check_shape("layernorm", "bias", bias, x.shape[-1])
     if out.numel():
         arguments = (out, weight, bias, by_alignment(weight), by_alignment(bias), float(eps))
-        launch_rows("layernorm", "B D", layernorm_kernel, rows, *arguments, config=config)
+        launch_rows("layernorm", "B D", layernorm_kernel, rows, *arguments, config=config, default=default_config)
     return out
 
 

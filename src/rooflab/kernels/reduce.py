@@ -6,28 +6,43 @@ import torch
 import triton
 import triton.language as tl
 
-from rooflab.kernels.launch import check_tensors, require
-from rooflab.kernels.rows import as_rows, edge_columns, launch_rows, locate, search_space
-from rooflab.kernels.workload import Config, Exact, Workload, named, shapes, sum_error
+from rooflab.isa.target import Target
+from rooflab.kernels.launch import check_tensors, has_tma, require
+from rooflab.kernels.row_launch import as_rows, block_for, launch_rows, row_config, search_space
+from rooflab.kernels.row_launch import default_config as usual_config
+from rooflab.kernels.rows import edge_columns, lane_sums, load_edge, locate
+from rooflab.kernels.workload import Config, Exact, Shape, Workload, named, shapes, sum_error
 
 
 @triton.jit
 def reduce_kernel(
     x_ptr: tl.tensor, out_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, live, start, head, length = locate(M, N, ROWS, PEEL)
     body, cols = x_ptr + start, tl.arange(0, BLOCK)[None, :]
-    sums = tl.load(body + cols, mask=live & (cols < length), other=0, eviction_policy="evict_first").to(tl.float32)
+    if PEEL:
+        edge_cols, on_edge = edge_columns(head, length, N, live, LANES)
+        edge = load_edge(x_ptr, start - head + edge_cols, on_edge, 0)
+    x = tl.load(body + cols, mask=live & (cols < length), other=0, eviction_policy="evict_first")
+    sums = lane_sums(x.to(tl.float32), LANES)
+    if PEEL:
+        sums += tl.sum(edge, 0)
     if LOOP:
         for first in range(BLOCK, length, BLOCK):
-            sums += tl.load(body + first + cols, mask=live & (first + cols < length), other=0).to(tl.float32)
-    total = tl.sum(sums, 1, keep_dims=True)
-    if PEEL:
-        edge_cols, on_edge = edge_columns(head, length, N)
-        edge = tl.load(body - head + edge_cols, mask=live & on_edge, other=0)
-        total += tl.sum(edge.to(tl.float32), 1, keep_dims=True)
-    tl.store(out_ptr + rows[:, None], total, mask=live)
+            more = tl.load(body + first + cols, mask=live & (first + cols < length), other=0)
+            sums += lane_sums(more.to(tl.float32), LANES)
+    tl.store(out_ptr + rows[:, None], tl.sum(sums, 1, keep_dims=True), mask=live)
+
+
+def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
+    """Nothing is stored to hide a load behind, so a program takes more than elsewhere."""
+    block = block_for(shape["N"])
+    if has_tma(target) and dtype.itemsize == 2 and block == 32768:
+        return row_config(target, 1, block, 32)
+    if block <= 2048:
+        return row_config(target, 2048 // block, block, 32 if shape["N"] % 8 else 16)
+    return usual_config(target, shape, dtype)
 
 
 def reduce(x: torch.Tensor, dim: int = -1, *, config: Config | None = None) -> torch.Tensor:
@@ -38,7 +53,7 @@ def reduce(x: torch.Tensor, dim: int = -1, *, config: Config | None = None) -> t
     if x.numel() == 0:
         return x.new_zeros(x.shape[:-1])
     out = x.new_empty(x.shape[:-1])
-    launch_rows("reduce", "M N", reduce_kernel, as_rows("reduce", x), out, config=config)
+    launch_rows("reduce", "M N", reduce_kernel, as_rows("reduce", x), out, config=config, default=default_config)
     return out
 
 

@@ -7,33 +7,40 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from rooflab.kernels.hopper import prefetch
 from rooflab.kernels.launch import check_shape, check_tensors
-from rooflab.kernels.rows import as_rows, by_alignment, edge_columns, launch_rows, locate, search_space
+from rooflab.kernels.row_launch import as_rows, by_alignment, launch_rows, search_space
+from rooflab.kernels.rows import edge_columns, lane_sums, load_edge, locate, store_edge
 from rooflab.kernels.workload import Config, Exact, Workload, named, shapes, smallest, sum_error
 
 
 @triton.jit
 def rmsnorm_kernel(
     x_ptr: tl.tensor, out_ptr: tl.tensor, weight_ptr: tl.tensor, aligned_weight_ptr: tl.tensor, eps: tl.tensor,
-    M: tl.tensor, N: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
+    M: tl.tensor, N: tl.tensor,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
+    AHEAD: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     _, live, start, head, length = locate(M, N, ROWS, PEEL)
     body, out, cols = x_ptr + start, out_ptr + start, tl.arange(0, BLOCK)[None, :]
     weights = aligned_weight_ptr + head * length
+    if PEEL:
+        edge_cols, on_edge = edge_columns(head, length, N, live, LANES)
+        edge = load_edge(x_ptr, start - head + edge_cols, on_edge, 0)
+        edge_weight = load_edge(weight_ptr, edge_cols, on_edge, 0)
     x = tl.load(body + cols, mask=live & (cols < length), other=0).to(tl.float32)
     weight = tl.load(weights + cols, mask=cols < length)
-    squares = x * x
+    if AHEAD:
+        prefetch(x_ptr, M, N, ROWS, AHEAD)
+    squares = lane_sums(x * x, LANES)
+    if PEEL:
+        squares += tl.sum(edge * edge, 0)
     if LOOP:
         for first in range(BLOCK, length, BLOCK):
             later = first + cols
             more = tl.load(body + later, mask=live & (later < length), other=0, eviction_policy="evict_last")
-            squares += more.to(tl.float32) * more.to(tl.float32)
-    total = tl.sum(squares, 1, keep_dims=True)
-    if PEEL:
-        edge_cols, on_edge = edge_columns(head, length, N)
-        edge = tl.load(body - head + edge_cols, mask=live & on_edge, other=0).to(tl.float32)
-        total += tl.sum(edge * edge, 1, keep_dims=True)
-    scale = tl.rsqrt(total / N + eps)
+            squares += lane_sums(more.to(tl.float32) * more.to(tl.float32), LANES)
+    scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / N + eps)
     tl.store(out + cols, x * scale * weight, mask=live & (cols < length))
     if LOOP:
         # Backwards, because the end of the row is what the cache is most likely still to hold.
@@ -43,8 +50,7 @@ def rmsnorm_kernel(
             result = more * scale * tl.load(weights + later, mask=later < length)
             tl.store(out + later, result, mask=live & (later < length), eviction_policy="evict_first")
     if PEEL:
-        result = edge * scale * tl.load(weight_ptr + edge_cols, mask=on_edge)
-        tl.store(out - head + edge_cols, result, mask=live & on_edge)
+        store_edge(out_ptr, start - head + edge_cols, edge * scale * edge_weight, on_edge)
 
 
 def rmsnorm(x: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6, *, config: Config | None = None) -> torch.Tensor:

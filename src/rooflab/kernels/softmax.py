@@ -7,23 +7,28 @@ import triton
 import triton.language as tl
 
 from rooflab.isa.target import Target
+from rooflab.kernels.hopper import prefetch
 from rooflab.kernels.launch import check_tensors, has_tma
-from rooflab.kernels.rows import as_rows, edge_columns, exp, exponential_sum, launch_rows, locate, search_space
-from rooflab.kernels.rows import default_config as row_config
+from rooflab.kernels.row_launch import as_rows, launch_rows, search_space
+from rooflab.kernels.row_launch import default_config as usual_config
+from rooflab.kernels.rows import edge_columns, exp, exponential_sum, load_edge, locate, store_edge
 from rooflab.kernels.workload import FP32_UNIT, Config, Exact, Shape, Workload, named, shapes, sum_error
 
 
 @triton.jit
 def softmax_kernel(
     x_ptr: tl.tensor, out_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
+    AHEAD: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     _, live, start, head, length = locate(M, N, ROWS, PEEL)
     body, out, cols = x_ptr + start, out_ptr + start, tl.arange(0, BLOCK)[None, :]
+    edge_cols, on_edge = edge_columns(head, length, N, live, LANES)
+    edge = load_edge(x_ptr, start - head + edge_cols, on_edge, -float("inf")) if PEEL else None
     x = tl.load(body + cols, mask=live & (cols < length), other=-float("inf")).to(tl.float32)
-    edge_cols, on_edge = edge_columns(head, length, N)
-    edge = tl.load(body - head + edge_cols, mask=live & on_edge, other=-float("inf")).to(tl.float32) if PEEL else x
-    peak, total = exponential_sum(x, edge, body, live, length, LOOP, PEEL, "evict_last")
+    if AHEAD:
+        prefetch(x_ptr, M, N, ROWS, AHEAD)
+    peak, total = exponential_sum(x, edge, body, live, length, LANES, LOOP, PEEL, "evict_last")
     scale = 1 / total
     if LOOP:
         # Backwards, because the end of the row is what the cache is most likely still to hold.
@@ -33,14 +38,14 @@ def softmax_kernel(
             tl.store(out + later, exp(more - peak) * scale, mask=live & (later < length), eviction_policy="evict_first")
     tl.store(out + cols, exp(x - peak) * scale, mask=live & (cols < length))
     if PEEL:
-        tl.store(out - head + edge_cols, exp(edge - peak) * scale, mask=live & on_edge)
+        store_edge(out_ptr, start - head + edge_cols, exp(edge - peak) * scale, on_edge)
 
 
 def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
     """A long row is read twice. Hopper's registers hold 32,768 columns; past that, few rows at once stay in its L2."""
     if has_tma(target) and dtype.itemsize == 2 and shape["C"] > 16384:
         return {"ROWS": 1, "BLOCK": 32768 if shape["C"] <= 32768 and shape["C"] % 8 == 0 else 8192, "num_warps": 32}
-    return row_config(target, shape, dtype)
+    return usual_config(target, shape, dtype)
 
 
 def softmax(x: torch.Tensor, *, config: Config | None = None) -> torch.Tensor:

@@ -24,7 +24,7 @@ STREAMING = ("softmax", "layernorm", "rmsnorm", "cross_entropy", "rotary_embeddi
 Entry = tuple[str, str, Shape]
 """A kernel, a size's label and its axes."""
 
-_WIDTHS = (128, 1024, 4096, 8192, 50257)
+_WIDTHS = (128, 129, 143, 1024, 4096, 4111, 8192, 50257)
 _STREAM_ELEMENTS = 2**27  # 256 MiB in bf16.
 _PROCESS_BYTES = 5 * 2**30  # A GPU context, the largest inputs and their float64 reference.
 

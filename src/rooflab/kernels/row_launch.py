@@ -1,0 +1,88 @@
+"""Configuring and launching a row-wise kernel. `rows` has what they share on the device."""
+
+from typing import Any
+
+import torch
+
+from rooflab.files import MIB
+from rooflab.isa.target import Target, current_target
+from rooflab.kernels.launch import cdiv, choose_config, has_tma, on_device_of, power_of_two, require
+from rooflab.kernels.workload import Config, Shape
+
+
+def body_length(width: int) -> int:
+    return width if width % 8 == 0 else max(width - 7, 0) // 8 * 8
+
+
+def by_alignment(weight: torch.Tensor) -> torch.Tensor:
+    """For peeled rows, a weight's body as it lines up with each of the 8 alignments; else the weight itself."""
+    length = body_length(len(weight))
+    return weight if length in (0, len(weight)) else weight.unfold(0, length, 1)[:8].contiguous()
+
+
+def row_config(target: Target, rows: int, block: int, per_thread: int) -> Config:
+    lanes = target.wave_size
+    return {"ROWS": rows, "BLOCK": block, "num_warps": min(max(rows * block // (per_thread * lanes), 1), 1024 // lanes)}
+
+
+def block_for(width: int) -> int:
+    """The block that holds a whole body."""
+    return max(16, power_of_two(body_length(width)))
+
+
+def few_rows(block: int) -> int:
+    """The fewest rows worth a program. An H100 starts one each 0.6 ns, in which its memory moves nearly 2 KB."""
+    return max(1, 512 // block, min(4, 1024 // block))
+
+
+def prefetching(target: Target) -> Config:
+    """Hopper fetches into L2 about a microsecond of its memory traffic ahead. That is a small part of the cache."""
+    return {"AHEAD": 4 * MIB if has_tma(target) else 0}
+
+
+def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
+    """Narrow rows are taken several to a program, so that each thread has a few 128-bit loads in flight."""
+    rows, width = shape.values()
+    block = block_for(width)
+    if block > 8192:
+        return row_config(target, 1, 8192, 16)
+    if width % 8:
+        return row_config(target, few_rows(block), block, 16 if block <= 256 else 32)
+    if block == 1024 and not target.is_amd:
+        return row_config(target, 4 if rows > 2048 else 1, block, 32)
+    return row_config(target, max(1, 2048 // block), block, 32 if block == 8192 else 16)
+
+
+def search_space(target: Target, shape: Shape, dtype: torch.dtype) -> list[Config]:
+    whole = block_for([*shape.values()][1])
+    blocks = [whole] if whole <= 2048 else [block for block in (2048, 4096, 8192, 16384, 32768) if block <= whole]
+    tiles = [(2**shift, block) for block in blocks for shift in range(8) if 512 <= block << shift <= max(16384, block)]
+    configs = [row_config(target, rows, block, per_thread) for rows, block in tiles for per_thread in (8, 16, 32, 64)]
+    return [config for at, config in enumerate(configs) if config not in configs[:at]]
+
+
+def as_rows(kernel: str, x: torch.Tensor) -> torch.Tensor:
+    """`x` as a contiguous matrix whose rows are its last axis."""
+    require(x.ndim >= 1, kernel, "the input needs at least one axis")
+    return x.contiguous().view(x.shape[:-1].numel(), x.shape[-1])
+
+
+def launch_rows(
+    name: str, axes: str, kernel: Any, x: torch.Tensor, *arguments: Any,
+    config: Config | None, default: Any = default_config, **constants: Any,
+) -> int:  # fmt: skip
+    """Launch `kernel(x, *arguments, M, N, ROWS, BLOCK, LANES, LOOP, PEEL)` over the rows of `x`.
+
+    Returns how many programs that took. A kernel that takes AHEAD prefetches where each row fits its block.
+    """
+    M, N = x.shape
+    with on_device_of(x):
+        target = current_target()
+        config = config or choose_config(name, dict(zip(axes.split(), x.shape, strict=True)), x, default)
+        loop, peel = body_length(N) > config["BLOCK"], N % 8 != 0
+        lanes = min(config["BLOCK"] // 8, config.get("num_warps", 4) * target.wave_size)
+        if "AHEAD" in kernel.arg_names and not loop:  # A row that is read twice needs the cache for itself.
+            config = prefetching(target) | config
+        programs = 8 * cdiv(M, 8 * config["ROWS"]) if peel else cdiv(M, config["ROWS"])
+        kernel[(programs,)](x, *arguments, M, N, LANES=lanes, LOOP=loop, PEEL=peel, **constants, **config)
+    return programs
