@@ -1,9 +1,13 @@
 """Every kernel is clean on every AMD target, and takes its fast path on Hopper."""
 
+import re
+
 import pytest
 
 from rooflab.hardware import AMD_TARGETS, find_architecture
 from rooflab.isa import compile_launches
+from rooflab.isa.driver import stand_in
+from rooflab.isa.target import Target
 from rooflab.kernels import KERNELS, find_workload
 
 
@@ -49,12 +53,13 @@ def test_large_cdna_tiles_do_not_spill_with_masks_or_a_transposed_operand(name, 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx1201", "h100-sxm"])
 @pytest.mark.parametrize("name", ["softmax", "layernorm", "rmsnorm", "cross_entropy", "reduce"])
-@pytest.mark.parametrize("width", [143, 4111])
+@pytest.mark.parametrize("width", [143, 4111, 20001])
 def test_peeled_rows_stay_in_registers(name, width, target):
-    """Shared memory holds a reduction's partial sums and no more: the edge never pulls the body into its layout."""
+    """Shared memory holds partial sums, or weights that several waves use. The body never passes through it."""
     launch = compiled(name, target, dict(zip(find_workload(name).sizes["large"], (100_001, width), strict=True)))[0]
     assert (launch.error, launch.spills) == (None, 0)
-    assert launch.lds_bytes <= 128
+    shares_weights = name == "rmsnorm" and launch.config["ROWS"] > 1 < launch.config["num_warps"]
+    assert launch.lds_bytes <= (4 * launch.config["BLOCK"] if shares_weights else 128)
 
 
 @pytest.mark.parametrize("name", ["matmul", "flash_attention", "fused_mlp", "q8_matmul"])
@@ -70,6 +75,26 @@ def test_hopper_loads_tiles_through_its_copy_engine(name):
 def test_q8_picks_its_variant_by_architecture(target, instruction, double_k):
     launch = compiled("q8_matmul", target)[0]
     assert launch.count(instruction) and launch.config["DOUBLE_K"] == double_k
+
+
+def test_double_k_does_not_spill_on_hopper():
+    assert compiled("q8_matmul", "h100-sxm", variant="double_k")[0].spills == 0
+
+
+@pytest.mark.parametrize("name", ["layernorm", "rmsnorm"])
+def test_the_weights_of_a_very_wide_row_are_found_in_64_bits(name):
+    shape = dict(zip(find_workload(name).sizes["large"], (2, 320_000_001), strict=True))
+    launches, workload = [], find_workload(name)
+    with stand_in(Target("sm_90", 132, 32), 232448, launches.append, lambda _: (0, 0)):
+        workload.launcher(**workload.inputs(shape, "bf16", "meta"))
+    offsets = re.findall(r"tt\.addptr %aligned_\w+, \S+ : !tt\.ptr<bf16>, (i\d+)", launches[0].stages["ttir"])
+    assert set(offsets) == {"i64"}
+
+
+def test_a_configuration_that_prefetches_compiles_where_there_is_no_prefetch():
+    config = {"ROWS": 8, "BLOCK": 64, "num_warps": 1, "PREFETCH": True}
+    launch = compiled("cross_entropy", "gfx942", "B=4096,V=256", config=config)[0]
+    assert (launch.error, launch.config["PREFETCH"]) == (None, False)
 
 
 def test_double_k_widens_the_reads_of_the_quants():

@@ -102,6 +102,17 @@ def test_softmax_of_masked_rows():
 
 
 @launches
+@pytest.mark.parametrize("width", [40, 131, 1000, 8200])
+@pytest.mark.parametrize("dtype", ["fp16", "fp32"] + ["bf16"] * (not INTERPRETED))
+def test_rows_masked_with_the_lowest_finite_value(width, dtype):
+    x = draw("softmax", f"R=2,C={width}", dtype)["x"].fill_(0)
+    x[1] = torch.finfo(x.dtype).min
+    loss = ops.cross_entropy(x, torch.tensor([0, width - 1], device=DEVICE))
+    assert loss.item() == pytest.approx(math.log(width), rel=0.01)
+    assert ops.softmax(x).flatten().tolist() == pytest.approx([1 / width] * 2 * width, rel=0.01)
+
+
+@launches
 def test_cross_entropy_ignores_padding_and_poisons_a_bad_target(monkeypatch):
     monkeypatch.setattr("rooflab.kernels.cross_entropy._MEAN_BLOCK", 4)  # So that the sum takes two rounds.
     inputs = draw("cross_entropy", "B=70,V=8", "fp32")

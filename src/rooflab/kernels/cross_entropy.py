@@ -10,7 +10,7 @@ import triton.language as tl
 from rooflab.isa.target import Target, current_target
 from rooflab.kernels.hopper import await_last_launch, prefetch, start_next_launch
 from rooflab.kernels.launch import cdiv, check_shape, check_tensors, has_tma, on_device_of, power_of_two, require
-from rooflab.kernels.row_launch import launch_rows, prefetching, row_config, search_space
+from rooflab.kernels.row_launch import launch_rows, row_config, search_space
 from rooflab.kernels.rows import edge_columns, exponential_sum, load_edge, locate
 from rooflab.kernels.workload import FP32_UNIT, Config, Draw, Exact, Inputs, Shape, Workload, named, shapes, sum_error
 
@@ -28,7 +28,7 @@ def _store_sums(sums_ptr: tl.tensor, pairs: tl.tensor) -> None:
 def cross_entropy_kernel(
     x_ptr: tl.tensor, targets_ptr: tl.tensor, sums_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
-    CHAINED: tl.constexpr, AHEAD: tl.constexpr = 0,
+    CHAINED: tl.constexpr, PREFETCH: tl.constexpr,
 ) -> None:  # fmt: skip
     if CHAINED:
         start_next_launch()
@@ -38,8 +38,8 @@ def cross_entropy_kernel(
     edge_cols, on_edge = edge_columns(head, length, N, live, LANES)
     edge = load_edge(x_ptr, start - head + edge_cols, on_edge, -float("inf")) if PEEL else None
     x = tl.load(body + cols, mask=live & (cols < length), other=-float("inf")).to(tl.float32)
-    if AHEAD:
-        prefetch(x_ptr, M, N, ROWS, AHEAD)
+    if PREFETCH:
+        prefetch(x_ptr, M, N, ROWS)
     chosen = tl.load(body - head + target, mask=live & (target >= 0) & (target < N), other=float("nan"))
     peak, total = exponential_sum(x, edge, body, live, length, LANES, LOOP, PEEL, "")
     counted = live & (target != IGNORED)
@@ -85,7 +85,7 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
     if width > 1024:
         return row_config(target, 2, 512, 32)
     count, block = (8, 64) if width < 288 else (4, 128) if width < 640 else (4, 256)
-    return row_config(target, count, block, 32) | prefetching(target)
+    return row_config(target, count, block, 32) | {"PREFETCH": True}
 
 
 def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, *, config: Config | None = None) -> torch.Tensor:

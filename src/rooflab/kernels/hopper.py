@@ -5,6 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+_AHEAD_BYTES = tl.constexpr(4 * 2**20)  # About a microsecond of memory traffic, and a small part of L2.
 _PREFETCH = tl.constexpr(
     "{.reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;}"
 )
@@ -22,10 +23,10 @@ _WAIT_REGISTERS = tl.constexpr(",".join(["=r"] * 16 + ["r"] * 32))
 
 
 @triton.jit
-def prefetch(x_ptr: tl.tensor, rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, AHEAD: tl.constexpr) -> None:
-    """Have the copy engine bring into L2 as much as this program reads, from AHEAD bytes further on."""
+def prefetch(x_ptr: tl.tensor, rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr) -> None:
+    """Have the copy engine bring into L2 as much as this program reads, from further on in the input."""
     share = tl.cast(width, tl.int64) * ROWS
-    first = tl.program_id(0) * share + AHEAD * 8 // x_ptr.dtype.element_ty.primitive_bitwidth
+    first = tl.program_id(0) * share + _AHEAD_BYTES * 8 // x_ptr.dtype.element_ty.primitive_bitwidth
     if first + share <= tl.cast(width, tl.int64) * rows:
         start, end = (x_ptr + first).to(tl.int64) & -16, (x_ptr + first + share).to(tl.int64) & -16
         tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [start, (end - start).to(tl.int32)], tl.int32, False, 1)

@@ -29,13 +29,14 @@ def layernorm_kernel(
     x_ptr: tl.tensor, out_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor,
     aligned_weight_ptr: tl.tensor, aligned_bias_ptr: tl.tensor, eps: tl.tensor, M: tl.tensor, N: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
-    AHEAD: tl.constexpr = 0,
+    PREFETCH: tl.constexpr,
 ) -> None:  # fmt: skip
     # Weights that load during the reductions cost no time, but take registers.
     EARLY: tl.constexpr = not LOOP and BLOCK <= 16 * LANES
     _, live, start, head, length = locate(M, N, ROWS, PEEL)
     body, out, cols = x_ptr + start, out_ptr + start, tl.arange(0, BLOCK)[None, :]
-    weights, biases = aligned_weight_ptr + head * length, aligned_bias_ptr + head * length
+    alignment = head * tl.cast(length, tl.int64)
+    weights, biases = aligned_weight_ptr + alignment, aligned_bias_ptr + alignment
     if PEEL:
         edge_cols, on_edge = edge_columns(head, length, N, live, LANES)
         edge = load_edge(x_ptr, start - head + edge_cols, on_edge, 0)
@@ -44,8 +45,8 @@ def layernorm_kernel(
     x = tl.load(body + cols, mask=live & (cols < length), other=0).to(tl.float32)
     if EARLY:
         weight, bias = tl.load(weights + cols, mask=cols < length), tl.load(biases + cols, mask=cols < length)
-    if AHEAD:
-        prefetch(x_ptr, M, N, ROWS, AHEAD)
+    if PREFETCH:
+        prefetch(x_ptr, M, N, ROWS)
     # E[x²] − E[x]² cancels when the mean is large, so moments are taken about the mean of what is in registers.
     sums, count = lane_sums(x, LANES), tl.minimum(length, BLOCK)
     if PEEL:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -127,7 +129,7 @@ def _splits(target: Target, shape: Shape, m: int, n: int, per_unit: int = 2) -> 
     return max(1, min(per_unit * target.compute_units // tiles, shape["K"] // 1024, 8))
 
 
-def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
+def default_config(target: Target, shape: Shape, dtype: torch.dtype, double_k: bool = False) -> Config:
     if shape["T"] == 1:
         return {"ROWS": 4, "HALVES": 128, "num_warps": 128 // target.wave_size}
     tokens = max(16, power_of_two(shape["T"]))
@@ -136,8 +138,9 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
         m = 256 if shape["T"] > 180 else min(tokens, 128)
         many = m == 256 and cdiv(shape["T"], m) * cdiv(shape["N"], 64) > target.compute_units
         stages, per_unit = {256: (3, 1), 128: (5, 1)}.get(m, (4, 2))
-        # At half the depth two programs share an SM, and there are registers for pointers where TMA cannot load.
-        depth = 64 if many or shape["N"] % 8 else 128
+        # At half the depth two programs share an SM, and registers are left for reordering K, or for the pointers
+        # of scales that TMA cannot load.
+        depth = 64 if many or double_k or shape["N"] % 8 else 128
         return tile_config(m, 64, depth, 4, stages, GROUP_M=1, SPLIT_K=_splits(target, shape, m, 64, per_unit))
     m = min(tokens, 128)
     if is_cdna(target):
@@ -183,14 +186,15 @@ def q8_matmul(
     T = len(x)
     with on_device_of(x):
         target = current_target()
-        config = dict(config or choose_config(name, {"T": T, "N": N, "K": K}, x, default_config))
+        double_k = target.arch.startswith("gfx120") if variant == "auto" else variant == "double_k"
+        default = functools.partial(default_config, double_k=double_k)
+        config = dict(config or choose_config(name, {"T": T, "N": N, "K": K}, x, default))
         if T == 1:
             q8_one_token_kernel[(cdiv(N, config["ROWS"]),)](x, quants, scales, out, N, K, **config)
             return out
         m, n, k = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"]
         split = config["SPLIT_K"] = cdiv(K, k * cdiv(K, k * config.get("SPLIT_K", 1)))  # No part may be empty.
         tma = tma_can_load(target, x, quants, scales)
-        double_k = target.arch.startswith("gfx120") if variant == "auto" else variant == "double_k"
         parts = out if split == 1 else out.new_empty(split, T, N, dtype=torch.float32)
         q8_matmul_kernel[(cdiv(T, m) * cdiv(N, n), split)](
             tiled(x, tma, m, k), tiled(quants, tma, n, k), tiled(scales, tma, k // BLOCK_WEIGHTS, n), parts, T, N, K,

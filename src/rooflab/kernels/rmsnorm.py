@@ -19,19 +19,19 @@ def rmsnorm_kernel(
     x_ptr: tl.tensor, out_ptr: tl.tensor, weight_ptr: tl.tensor, aligned_weight_ptr: tl.tensor, eps: tl.tensor,
     M: tl.tensor, N: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
-    AHEAD: tl.constexpr = 0,
+    PREFETCH: tl.constexpr,
 ) -> None:  # fmt: skip
     _, live, start, head, length = locate(M, N, ROWS, PEEL)
     body, out, cols = x_ptr + start, out_ptr + start, tl.arange(0, BLOCK)[None, :]
-    weights = aligned_weight_ptr + head * length
+    weights = aligned_weight_ptr + head * tl.cast(length, tl.int64)
     if PEEL:
         edge_cols, on_edge = edge_columns(head, length, N, live, LANES)
         edge = load_edge(x_ptr, start - head + edge_cols, on_edge, 0)
         edge_weight = load_edge(weight_ptr, edge_cols, on_edge, 0)
     x = tl.load(body + cols, mask=live & (cols < length), other=0).to(tl.float32)
     weight = tl.load(weights + cols, mask=cols < length)
-    if AHEAD:
-        prefetch(x_ptr, M, N, ROWS, AHEAD)
+    if PREFETCH:
+        prefetch(x_ptr, M, N, ROWS)
     squares = lane_sums(x * x, LANES)
     if PEEL:
         squares += tl.sum(edge * edge, 0)

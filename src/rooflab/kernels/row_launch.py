@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from rooflab.files import MIB
 from rooflab.isa.target import Target, current_target
 from rooflab.kernels.launch import cdiv, choose_config, has_tma, on_device_of, power_of_two, require
 from rooflab.kernels.workload import Config, Shape
@@ -33,11 +32,6 @@ def block_for(width: int) -> int:
 def few_rows(block: int) -> int:
     """The fewest rows worth a program. An H100 starts one each 0.6 ns, in which its memory moves nearly 2 KB."""
     return max(1, 512 // block, min(4, 1024 // block))
-
-
-def prefetching(target: Target) -> Config:
-    """Hopper fetches into L2 about a microsecond of its memory traffic ahead. That is a small part of the cache."""
-    return {"AHEAD": 4 * MIB if has_tma(target) else 0}
 
 
 def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
@@ -73,7 +67,8 @@ def launch_rows(
 ) -> int:  # fmt: skip
     """Launch `kernel(x, *arguments, M, N, ROWS, BLOCK, LANES, LOOP, PEEL)` over the rows of `x`.
 
-    Returns how many programs that took. A kernel that takes AHEAD prefetches where each row fits its block.
+    Returns how many programs that took. A kernel that takes PREFETCH does so on Hopper, if `config` says so or else
+    if each row fits its block: a row that is read twice needs the cache for itself.
     """
     M, N = x.shape
     with on_device_of(x):
@@ -81,8 +76,8 @@ def launch_rows(
         config = config or choose_config(name, dict(zip(axes.split(), x.shape, strict=True)), x, default)
         loop, peel = body_length(N) > config["BLOCK"], N % 8 != 0
         lanes = min(config["BLOCK"] // 8, config.get("num_warps", 4) * target.wave_size)
-        if "AHEAD" in kernel.arg_names and not loop:  # A row that is read twice needs the cache for itself.
-            config = prefetching(target) | config
+        if "PREFETCH" in kernel.arg_names:
+            config = config | {"PREFETCH": has_tma(target) and config.get("PREFETCH", not loop)}
         programs = 8 * cdiv(M, 8 * config["ROWS"]) if peel else cdiv(M, config["ROWS"])
         kernel[(programs,)](x, *arguments, M, N, LANES=lanes, LOOP=loop, PEEL=peel, **constants, **config)
     return programs

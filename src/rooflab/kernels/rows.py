@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 
 VECTOR = tl.constexpr(8)
-LOWEST = tl.constexpr(-3.0e38)  # Stands in for a maximum of -inf, which would give NaN when subtracted from itself.
+# Stands in for a maximum of -inf, which would give NaN when subtracted from itself. No finite value may lie below it.
+LOWEST = tl.constexpr(-(2 - 2.0**-23) * 2.0**127)
 
 
 @triton.jit

@@ -19,26 +19,26 @@ from rooflab.kernels.workload import FP32_UNIT, Config, Exact, Shape, Workload, 
 def softmax_kernel(
     x_ptr: tl.tensor, out_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
-    AHEAD: tl.constexpr = 0,
+    PREFETCH: tl.constexpr,
 ) -> None:  # fmt: skip
     _, live, start, head, length = locate(M, N, ROWS, PEEL)
     body, out, cols = x_ptr + start, out_ptr + start, tl.arange(0, BLOCK)[None, :]
     edge_cols, on_edge = edge_columns(head, length, N, live, LANES)
     edge = load_edge(x_ptr, start - head + edge_cols, on_edge, -float("inf")) if PEEL else None
     x = tl.load(body + cols, mask=live & (cols < length), other=-float("inf")).to(tl.float32)
-    if AHEAD:
-        prefetch(x_ptr, M, N, ROWS, AHEAD)
+    if PREFETCH:
+        prefetch(x_ptr, M, N, ROWS)
     peak, total = exponential_sum(x, edge, body, live, length, LANES, LOOP, PEEL, "evict_last")
     scale = 1 / total
+    if PEEL:  # Before the body, so that the body's layout wins.
+        store_edge(out_ptr, start - head + edge_cols, exp(edge - peak) * scale, on_edge)
+    tl.store(out + cols, exp(x - peak) * scale, mask=live & (cols < length))
     if LOOP:
         # Backwards, because the end of the row is what the cache is most likely still to hold.
         for done in range(tl.cdiv(length, BLOCK) - 1):
             later = (tl.cdiv(length, BLOCK) - 1 - done) * BLOCK + cols
             more = tl.load(body + later, mask=live & (later < length), eviction_policy="evict_first").to(tl.float32)
             tl.store(out + later, exp(more - peak) * scale, mask=live & (later < length), eviction_policy="evict_first")
-    tl.store(out + cols, exp(x - peak) * scale, mask=live & (cols < length))
-    if PEEL:
-        store_edge(out_ptr, start - head + edge_cols, exp(edge - peak) * scale, on_edge)
 
 
 def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
