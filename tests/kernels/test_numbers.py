@@ -74,7 +74,7 @@ def test_every_alignment_of_a_row_with_and_without_the_loop(name):
 
 @launches
 @pytest.mark.parametrize("name", ["softmax", "layernorm", "rmsnorm", "cross_entropy", "reduce"])
-@pytest.mark.parametrize("width", [143, 527, 1039, 2063, 4111, 5120, 16400])
+@pytest.mark.parametrize("width", [143, 527, 727, 1039, 2063, 4111, 5120, 16400])
 def test_the_widths_at_which_the_configuration_changes(name, width):
     """On a GPU the input is long enough to be prefetched, up to its last row."""
     rows, columns = find_workload(name).sizes["large"]

@@ -84,8 +84,8 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
         return row_config(target, 1, 1024, 32) if rows >= 32 * target.compute_units else row_config(target, 1, 2048, 16)
     if width > 1024:
         return row_config(target, 2, 512, 32)
-    count, block = (8, 64) if width < 288 else (4, 128) if width < 640 else (4, 256)
-    return row_config(target, count, block, 32) | {"PREFETCH": True}
+    count, block = (8, 64) if width < 288 else (4, 128) if width < 720 else (2, 1024)
+    return row_config(target, count, block, 64) | {"PREFETCH": True}
 
 
 def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, *, config: Config | None = None) -> torch.Tensor:

@@ -42,9 +42,9 @@ def layernorm_kernel(
         edge = load_edge(x_ptr, start - head + edge_cols, on_edge, 0)
         edge_weight = load_edge(weight_ptr, edge_cols, on_edge, 0)
         edge_bias = load_edge(bias_ptr, edge_cols, on_edge, 0)
-    x = tl.load(body + cols, mask=live & (cols < length), other=0).to(tl.float32)
     if EARLY:
         weight, bias = tl.load(weights + cols, mask=cols < length), tl.load(biases + cols, mask=cols < length)
+    x = tl.load(body + cols, mask=live & (cols < length), other=0).to(tl.float32)
     if PREFETCH:
         prefetch(x_ptr, M, N, ROWS)
     # E[x²] − E[x]² cancels when the mean is large, so moments are taken about the mean of what is in registers.

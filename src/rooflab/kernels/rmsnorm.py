@@ -28,8 +28,8 @@ def rmsnorm_kernel(
         edge_cols, on_edge = edge_columns(head, length, N, live, LANES)
         edge = load_edge(x_ptr, start - head + edge_cols, on_edge, 0)
         edge_weight = load_edge(weight_ptr, edge_cols, on_edge, 0)
-    x = tl.load(body + cols, mask=live & (cols < length), other=0).to(tl.float32)
     weight = tl.load(weights + cols, mask=cols < length)
+    x = tl.load(body + cols, mask=live & (cols < length), other=0).to(tl.float32)
     if PREFETCH:
         prefetch(x_ptr, M, N, ROWS)
     squares = lane_sums(x * x, LANES)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from rooflab.isa.target import Target, current_target
+from rooflab.kernels.hopper import AHEAD_BYTES
 from rooflab.kernels.launch import cdiv, choose_config, has_tma, on_device_of, power_of_two, require
 from rooflab.kernels.workload import Config, Shape
 
@@ -67,8 +68,8 @@ def launch_rows(
 ) -> int:  # fmt: skip
     """Launch `kernel(x, *arguments, M, N, ROWS, BLOCK, LANES, LOOP, PEEL)` over the rows of `x`.
 
-    Returns how many programs that took. A kernel that takes PREFETCH does so on Hopper, if `config` says so or else
-    if each row fits its block: a row that is read twice needs the cache for itself.
+    Returns how many programs that took. A kernel that takes PREFETCH does so for a large input on Hopper, if `config`
+    says so or else if each row fits its block: a row that is read twice needs the cache for itself.
     """
     M, N = x.shape
     with on_device_of(x):
@@ -77,7 +78,8 @@ def launch_rows(
         loop, peel = body_length(N) > config["BLOCK"], N % 8 != 0
         lanes = min(config["BLOCK"] // 8, config.get("num_warps", 4) * target.wave_size)
         if "PREFETCH" in kernel.arg_names:
-            config = config | {"PREFETCH": has_tma(target) and config.get("PREFETCH", not loop)}
+            pays = has_tma(target) and x.nbytes > 2 * AHEAD_BYTES.value
+            config = config | {"PREFETCH": pays and config.get("PREFETCH", not loop)}
         programs = 8 * cdiv(M, 8 * config["ROWS"]) if peel else cdiv(M, config["ROWS"])
         kernel[(programs,)](x, *arguments, M, N, LANES=lanes, LOOP=loop, PEEL=peel, **constants, **config)
     return programs
