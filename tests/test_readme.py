@@ -19,6 +19,7 @@ def test_headline_figures():
 
     attention = (speed(["flash_attention"], name, lambda label: "=" in label) for name in ("SDPA flash", "SDPA cuDNN"))
     q8 = (speed(["q8_matmul"], "16-bit weights", label.__eq__) for label in ("decode", "large"))
+    mlp = (speed(["fused_mlp"], size=label.__eq__) for label in ("large", "xlarge"))
     readme = (bundled("data").parent / "README.md").read_text(encoding="utf-8")
-    for figure in (speed(["matmul"]), "; ".join(attention), speed(ROW_WISE), "; ".join(q8)):
+    for figure in (speed(["matmul"]), "; ".join(attention), speed(ROW_WISE), "; ".join(mlp), "; ".join(q8)):
         assert f"| {figure} |" in readme

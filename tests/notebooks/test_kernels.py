@@ -30,7 +30,7 @@ def test_seven_are_far_below_the_ridge_and_four_multiply_matrices():
 
 def test_every_streaming_input_has_256_mib():
     entries = suite.streaming_sizes()
-    assert len(entries) == 30
+    assert len(entries) == 48
     for kernel, _, shape in entries:
         assert max(x.nbytes for x in find_workload(kernel).inputs(shape, "bf16", "meta").values()) >= 2**28
 
