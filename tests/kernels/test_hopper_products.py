@@ -6,22 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from rooflab.isa.driver import stand_in
-from rooflab.isa.target import Target
-from rooflab.kernels import find_workload
 
-
-def product_loops(tmp_path, name, size, dtype="bf16", **options):
+def product_loops(tmp_path, launches):
     """The instructions of each innermost loop with products in it, over all of a launcher's kernels."""
     from triton import knobs
 
-    workload, launches, loops = find_workload(name), [], []
-    with stand_in(Target("sm_90", 132, 32), 232448, launches.append, lambda _: (0, 0)):
-        workload.launcher(**workload.inputs(size, dtype, "meta"), **options)
+    loops = []
     tool, cubin = Path(knobs.nvidia.cuobjdump.path), tmp_path / "kernel.cubin"
-    for launch in launches:
-        assert launch.error is None
-        cubin.write_bytes(launch.stages["cubin"])
+    for stages in launches:
+        cubin.write_bytes(stages["cubin"])
         text = subprocess.check_output([tool, "-sass", cubin], env={"PATH": str(tool.parent)}, encoding="utf-8")
         code = {int(at, 16): line for at, line in re.findall(r"/\*(\w{4,5})\*/\s+(?:@\S+ )?(.*?) ?;", text)}
         end = max(at for at, line in code.items() if line == "EXIT")  # Past it lie retries, which jump back too.
@@ -68,19 +61,19 @@ def test_the_readers_tell_a_race_from_a_wait(pending, early, waits):
         ("T=2048,N=4096,K=4096", "bf16"), ("T=257,N=1025,K=2080", "bf16"),
     ],
 )  # fmt: skip
-def test_q8_overlaps_its_products_and_leaves_their_operands_alone(tmp_path, size, dtype):
-    (loop,) = product_loops(tmp_path, "q8_matmul", size, dtype)
+def test_q8_overlaps_its_products_and_leaves_their_operands_alone(tmp_path, hopper_stages, size, dtype):
+    (loop,) = product_loops(tmp_path, hopper_stages("q8_matmul", size, dtype))
     assert (early_writes(loop), full_waits_between_products(loop)) == ([], 0)
     assert not any(line.startswith(("LDL", "STL")) for line in loop)
 
 
 @pytest.mark.parametrize("size", ["large", "llm_7b"])
-def test_attention_leaves_its_operands_alone(tmp_path, size):
-    assert not any(map(early_writes, product_loops(tmp_path, "flash_attention", size)))
+def test_attention_leaves_its_operands_alone(tmp_path, hopper_stages, size):
+    assert not any(map(early_writes, product_loops(tmp_path, hopper_stages("flash_attention", size))))
 
 
 @pytest.mark.parametrize(
     ("name", "size"), [("fused_mlp", "large"), ("fused_mlp", "xlarge"), ("matmul", "M=2048,N=2048,K=8192")]
 )
-def test_products_are_issued_without_waits_between(tmp_path, name, size):
-    assert not any(map(full_waits_between_products, product_loops(tmp_path, name, size)))
+def test_products_are_issued_without_waits_between(tmp_path, hopper_stages, name, size):
+    assert not any(map(full_waits_between_products, product_loops(tmp_path, hopper_stages(name, size))))

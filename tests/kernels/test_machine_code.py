@@ -6,8 +6,6 @@ import pytest
 
 from rooflab.hardware import AMD_TARGETS, find_architecture
 from rooflab.isa import compile_launches
-from rooflab.isa.driver import stand_in
-from rooflab.isa.target import Target
 from rooflab.kernels import KERNELS, find_workload
 
 
@@ -82,12 +80,11 @@ def test_double_k_does_not_spill_on_hopper():
 
 
 @pytest.mark.parametrize("name", ["layernorm", "rmsnorm"])
-def test_the_weights_of_a_very_wide_row_are_found_in_64_bits(name):
+def test_the_weights_of_a_very_wide_row_are_found_in_64_bits(hopper_stages, name):
     shape = dict(zip(find_workload(name).sizes["large"], (2, 320_000_001), strict=True))
-    launches, workload = [], find_workload(name)
-    with stand_in(Target("sm_90", 132, 32), 232448, launches.append, lambda _: (0, 0)):
-        workload.launcher(**workload.inputs(shape, "bf16", "meta"))
-    offsets = re.findall(r"tt\.addptr %aligned_\w+, \S+ : !tt\.ptr<bf16>, (i\d+)", launches[0].stages["ttir"])
+    offsets = re.findall(
+        r"tt\.addptr %aligned_\w+, \S+ : !tt\.ptr<bf16>, (i\d+)", hopper_stages(name, shape)[0]["ttir"]
+    )
     assert set(offsets) == {"i64"}
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-AHEAD_BYTES = tl.constexpr(4 * 2**20)  # About a microsecond of memory traffic, and a small part of L2.
+from rooflab.files import MIB
+
+AHEAD_BYTES = tl.constexpr(4 * MIB)  # About a microsecond of memory traffic, and a small part of L2.
 _PREFETCH = tl.constexpr(
     "{.reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, $3; @p cp.async.bulk.prefetch.L2.global [$1], $2;}"
 )

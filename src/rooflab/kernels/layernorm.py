@@ -20,6 +20,7 @@ from rooflab.kernels.row_launch import (
     row_config,
     search_space,
 )
+from rooflab.kernels.row_launch import default_config as usual_config
 from rooflab.kernels.rows import edge_columns, lane_sums, load_edge, locate, store_edge
 from rooflab.kernels.workload import Config, Draw, Exact, Inputs, Shape, Workload, named, shapes, smallest, sum_error
 
@@ -89,7 +90,7 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
     """A block that is largely padding gets fewer threads, since each repeats the work of two reductions."""
     block = block_for(shape["D"])
     if block > 8192:
-        return row_config(target, 1, 8192, 16)
+        return usual_config(target, shape, dtype)
     per_thread = 16 if body_length(shape["D"]) > 0.8 * block else 64 if block == 8192 else 32
     return row_config(target, few_rows(block), block, per_thread)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from rooflab.hardware.occupancy import MAX_THREADS
 from rooflab.isa.target import Target, current_target
 from rooflab.kernels.hopper import AHEAD_BYTES
 from rooflab.kernels.launch import cdiv, choose_config, has_tma, on_device_of, power_of_two, require
@@ -22,7 +23,8 @@ def by_alignment(weight: torch.Tensor) -> torch.Tensor:
 
 def row_config(target: Target, rows: int, block: int, per_thread: int) -> Config:
     lanes = target.wave_size
-    return {"ROWS": rows, "BLOCK": block, "num_warps": min(max(rows * block // (per_thread * lanes), 1), 1024 // lanes)}
+    waves = min(max(rows * block // (per_thread * lanes), 1), MAX_THREADS // lanes)
+    return {"ROWS": rows, "BLOCK": block, "num_warps": waves}
 
 
 def block_for(width: int) -> int:

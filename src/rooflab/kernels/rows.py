@@ -37,6 +37,7 @@ def locate(
     else:
         first, steps, head, length = program * ROWS, tl.arange(0, ROWS), 0, N // VECTOR * VECTOR
     stride = VECTOR * tl.cast(N, tl.int64) if PEEL else length
+    # Dividing and multiplying changes nothing, but tells the compiler about the alignment.
     start = (first * N + head) // VECTOR * VECTOR + tl.arange(0, ROWS).to(tl.int64) * stride
     live = steps < tl.minimum(M - first, VECTOR * ROWS).to(tl.int32)
     return first + steps, live[:, None], start[:, None], head, length
