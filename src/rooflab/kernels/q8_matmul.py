@@ -140,8 +140,9 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype, double_k: b
         stages, per_unit = {256: (3, 1), 128: (5, 1)}.get(m, (4, 2))
         # At half the depth two programs share an SM, and registers are left for reordering K, or for the pointers
         # of scales that TMA cannot load.
-        depth = 64 if many or double_k or shape["N"] % 8 else 128
-        return tile_config(m, 64, depth, 4, stages, GROUP_M=1, SPLIT_K=_splits(target, shape, m, 64, per_unit))
+        cramped = double_k or shape["N"] % 8 != 0
+        split = _splits(target, shape, m, 64, 2 if cramped else per_unit)
+        return tile_config(m, 64, 64 if many or cramped else 128, 4, stages, GROUP_M=1, SPLIT_K=split)
     m = min(tokens, 128)
     if is_cdna(target):
         return tile_config(m, 128, 64, 8, 2, SPLIT_K=_splits(target, shape, m, 128), matrix_instr_nonkdim=16)
