@@ -1,5 +1,6 @@
 """Every kernel is clean on every AMD target, and takes its fast path on Hopper."""
 
+import math
 import re
 
 import pytest
@@ -75,8 +76,27 @@ def test_q8_picks_its_variant_by_architecture(target, instruction, double_k):
     assert launch.count(instruction) and launch.config["DOUBLE_K"] == double_k
 
 
-def test_double_k_does_not_spill_on_hopper():
-    assert compiled("q8_matmul", "h100-sxm", variant="double_k")[0].spills == 0
+@pytest.mark.parametrize(("size", "variant"), [("large", "double_k"), ("T=512,N=4092,K=14336", "auto")])
+def test_shallow_q8_tiles_come_two_to_an_sm_and_do_not_spill(size, variant):
+    launch = compiled("q8_matmul", "h100-sxm", size, variant=variant)[0]
+    assert (launch.spills, launch.config["BLOCK_K"], math.prod(launch.grid)) == (0, 64, 256)
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1201", "h100-sxm"])
+@pytest.mark.parametrize("width", [128, 383, 768, 1535, 2048])
+def test_cross_entropy_holds_a_short_row_whole(width, target):
+    launch = compiled("cross_entropy", target, {"B": 100_001, "V": width})[0]
+    assert (launch.config["LOOP"], launch.spills, launch.lds_bytes, launch.load_bits) == (False, 0, 0, 128)
+
+
+@pytest.mark.parametrize(
+    ("name", "widths", "kernels"),
+    [("softmax", (1021, 1023), 1), ("layernorm", (1021, 1023), 2), ("layernorm", (20001, 20003), 1)],
+)
+def test_only_a_width_that_a_model_fixes_is_compiled_in(name, widths, kernels):
+    """Softmax's width grows with each token of a sequence, and must not cost a compilation each time."""
+    shapes = [dict(zip(find_workload(name).sizes["large"], (64, width), strict=True)) for width in widths]
+    assert len({compiled(name, "h100-sxm", shape)[0].row()["code_hash"] for shape in shapes}) == kernels
 
 
 @pytest.mark.parametrize("name", ["layernorm", "rmsnorm"])

@@ -10,6 +10,7 @@ import torch
 
 from rooflab import RooflabError, ops
 from rooflab.kernels import KERNELS, find_workload
+from rooflab.kernels.softmax import softmax_kernel
 from rooflab.measure.check import check
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -68,13 +69,30 @@ def test_strided_inputs(name, layout):
 def test_every_alignment_of_a_row_with_and_without_the_loop(name):
     rows, width = find_workload(name).sizes["large"]
     for columns in (7, 15, 41, 42, 43, 44, 45, 46, 47, 48) if INTERPRETED else (7, 45, 48):
-        for config in ({"ROWS": 2, "BLOCK": 16, "num_warps": 1}, None):
+        for config in ({"ROWS": 2, "BLOCK": 16, "num_warps": 1}, {"ROWS": 2, "BLOCK": 256, "num_warps": 1}, None):
             assert_right(name, draw(name, {rows: 11, width: columns}, "fp32"), config=config)
 
 
 @launches
 @pytest.mark.parametrize("name", ["softmax", "layernorm", "rmsnorm", "cross_entropy", "reduce"])
-@pytest.mark.parametrize("width", [143, 527, 727, 1039, 2063, 4111, 5120, 16400])
+@pytest.mark.parametrize("block", [128, 256], ids=["neighbours", "8 apart"])
+def test_several_odd_rows_that_are_too_long_to_hold(name, block):
+    rows, width = find_workload(name).sizes["large"]
+    assert_right(name, draw(name, {rows: 35, width: 1021}), config={"ROWS": 4, "BLOCK": block, "num_warps": 1})
+
+
+@launches
+@pytest.mark.parametrize(("block", "written"), [(128, [0, 1]), (256, [0, 8])])
+def test_a_program_takes_neighbours_only_where_odd_rows_are_narrow(block, written):
+    x = draw("softmax", "R=16,C=129")["x"]
+    out = torch.zeros_like(x)
+    softmax_kernel[(1,)](x, out, 16, 129, 2, block, block // 8, False, True, False, num_warps=1)
+    assert out.any(1).nonzero().flatten().tolist() == written
+
+
+@launches
+@pytest.mark.parametrize("name", ["softmax", "layernorm", "rmsnorm", "cross_entropy", "reduce"])
+@pytest.mark.parametrize("width", [129, 143, 383, 527, 775, 1543, 2063, 4111, 5120, 16400])
 def test_the_widths_at_which_the_configuration_changes(name, width):
     """On a GPU the input is long enough to be prefetched, up to its last row."""
     rows, columns = find_workload(name).sizes["large"]

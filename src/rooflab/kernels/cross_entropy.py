@@ -10,7 +10,7 @@ import triton.language as tl
 from rooflab.isa.target import Target, current_target
 from rooflab.kernels.hopper import await_last_launch, prefetch, start_next_launch
 from rooflab.kernels.launch import cdiv, check_shape, check_tensors, has_tma, on_device_of, power_of_two, require
-from rooflab.kernels.row_launch import launch_rows, row_config, search_space
+from rooflab.kernels.row_launch import HELD_PER_LANE, launch_rows, row_config, search_space
 from rooflab.kernels.rows import edge_columns, exponential_sum, load_edge, locate
 from rooflab.kernels.workload import FP32_UNIT, Config, Draw, Exact, Inputs, Shape, Workload, named, shapes, sum_error
 
@@ -28,20 +28,23 @@ def _store_sums(sums_ptr: tl.tensor, pairs: tl.tensor) -> None:
 def cross_entropy_kernel(
     x_ptr: tl.tensor, targets_ptr: tl.tensor, sums_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
-    CHAINED: tl.constexpr, PREFETCH: tl.constexpr,
+    BLOCKS: tl.constexpr, CHAINED: tl.constexpr, PREFETCH: tl.constexpr,
 ) -> None:  # fmt: skip
     if CHAINED:
         start_next_launch()
-    rows, live, start, head, length = locate(M, N, ROWS, PEEL)
+    rows, live, start, head, length = locate(M, N, ROWS, BLOCK, PEEL)
     body, cols = x_ptr + start, tl.arange(0, BLOCK)[None, :]
     target = tl.load(targets_ptr + rows[:, None], mask=live, other=0)
     edge_cols, on_edge = edge_columns(head, length, N, live, LANES)
     edge = load_edge(x_ptr, start - head + edge_cols, on_edge, -float("inf")) if PEEL else None
-    x = tl.load(body + cols, mask=live & (cols < length), other=-float("inf")).to(tl.float32)
+    blocks: tl.tuple = ()
+    for first in tl.static_range(0, BLOCKS * BLOCK, BLOCK):
+        x = tl.load(body + first + cols, mask=live & (first + cols < length), other=-float("inf"))
+        blocks += (x.to(tl.float32),)
     if PREFETCH:
         prefetch(x_ptr, M, N, ROWS)
     chosen = tl.load(body - head + target, mask=live & (target >= 0) & (target < N), other=float("nan"))
-    peak, total = exponential_sum(x, edge, body, live, length, LANES, LOOP, PEEL, "")
+    peak, total = exponential_sum(blocks, edge, body, live, length, LANES, LOOP, PEEL, "")
     counted = live & (target != IGNORED)
     loss = tl.where(counted, peak - chosen.to(tl.float32) + tl.log(total), 0.0)
     _store_sums(sums_ptr, tl.join(loss, counted.to(tl.float32)).reshape(ROWS, 2))
@@ -74,7 +77,7 @@ def _mean_loss(sums: torch.Tensor, count: int, out: torch.Tensor, chained: bool)
 
 
 def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
-    """Instructions bind as much as memory, so one wave loops over small blocks: no barrier, and little padding."""
+    """Instructions bind as much as memory, so one wave takes a row in small blocks: no barrier, and little padding."""
     rows, width = shape.values()
     if width > 32768:
         return row_config(target, 1, 4096, 16)
@@ -82,10 +85,8 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
         return row_config(target, 1, 8192, 16)
     if width > 2048:
         return row_config(target, 1, 1024, 32) if rows >= 32 * target.compute_units else row_config(target, 1, 2048, 16)
-    if width > 1024:
-        return row_config(target, 2, 512, 32)
-    count, block = (8, 64) if width < 288 else (4, 128) if width < 720 else (2, 1024)
-    return row_config(target, count, block, 64) | {"PREFETCH": True}
+    block = max(32, power_of_two(cdiv(width, HELD_PER_LANE // 8)))
+    return row_config(target, 8 * target.wave_size // block, block, 8)
 
 
 def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, *, config: Config | None = None) -> torch.Tensor:
@@ -102,8 +103,9 @@ def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, *, config: Config
         # Each program then takes longer to start, so it pays only where they are few.
         chained = has_tma(current_target()) and len(logits) + 7 <= _MEAN_BLOCK
         programs = launch_rows(
-            name, "B V", cross_entropy_kernel, *arguments, config=config, default=default_config, CHAINED=chained
-        )
+            name, "B V", cross_entropy_kernel, *arguments,
+            config=config, default=default_config, width_is_fixed=True, CHAINED=chained,
+        )  # fmt: skip
         _mean_loss(sums, programs, out, chained)
     return out
 

@@ -7,9 +7,9 @@ import triton.language as tl
 
 from rooflab.files import MIB
 
-AHEAD_BYTES = tl.constexpr(4 * MIB)  # About a microsecond of memory traffic, and a small part of L2.
+_AHEAD_BYTES = tl.constexpr(5 * MIB)  # A few microseconds of memory traffic, and a small part of L2.
 _PREFETCH = tl.constexpr(
-    "{.reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, $3; @p cp.async.bulk.prefetch.L2.global [$1], $2;}"
+    "{.reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;}"
 )
 _PLANT_BYTES = tl.constexpr(
     "{.reg .b32 t; cvt.u32.u16 t, $2; xor.b32 t, t, 0x8080;"
@@ -28,11 +28,11 @@ _WAIT_REGISTERS = tl.constexpr(",".join(["=r"] * 16 + ["r"] * 32))
 def prefetch(x_ptr: tl.tensor, rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr) -> None:
     """Have the copy engine bring into L2 as much as this program reads, from further on in the input."""
     share = tl.cast(width, tl.int64) * ROWS
-    first = tl.program_id(0) * share + AHEAD_BYTES * 8 // x_ptr.dtype.element_ty.primitive_bitwidth
-    start, end = (x_ptr + first).to(tl.int64) & -16, (x_ptr + first + share).to(tl.int64) & -16
-    # Past the end, no thread asks. A branch would hold the request back until this program's own loads are in.
-    thread = tl.where(first + share <= tl.cast(width, tl.int64) * rows, 0, -1)
-    tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r,r", [start, (end - start).to(tl.int32), thread], tl.int32, False, 1)
+    first = tl.program_id(0) * share + _AHEAD_BYTES * 8 // x_ptr.dtype.element_ty.primitive_bitwidth
+    # The branch also holds the request back until this program's own loads are in, so that it cannot delay them.
+    if first + share <= tl.cast(width, tl.int64) * rows:
+        start, end = (x_ptr + first).to(tl.int64) & -16, (x_ptr + first + share).to(tl.int64) & -16
+        tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [start, (end - start).to(tl.int32)], tl.int32, False, 1)
 
 
 @triton.jit

@@ -34,7 +34,7 @@ def layernorm_kernel(
 ) -> None:  # fmt: skip
     # Weights that load during the reductions cost no time, but take registers.
     EARLY: tl.constexpr = not LOOP and BLOCK <= 16 * LANES
-    _, live, start, head, length = locate(M, N, ROWS, PEEL)
+    _, live, start, head, length = locate(M, N, ROWS, BLOCK, PEEL)
     body, out, cols = x_ptr + start, out_ptr + start, tl.arange(0, BLOCK)[None, :]
     alignment = head * tl.cast(length, tl.int64)
     weights, biases = aligned_weight_ptr + alignment, aligned_bias_ptr + alignment
@@ -105,7 +105,10 @@ def layernorm(
     check_shape("layernorm", "bias", bias, x.shape[-1])
     if out.numel():
         arguments = (out, weight, bias, by_alignment(weight), by_alignment(bias), float(eps))
-        launch_rows("layernorm", "B D", layernorm_kernel, rows, *arguments, config=config, default=default_config)
+        launch_rows(
+            "layernorm", "B D", layernorm_kernel, rows, *arguments,
+            config=config, default=default_config, width_is_fixed=True,
+        )  # fmt: skip
     return out
 
 

@@ -19,7 +19,7 @@ def reduce_kernel(
     x_ptr: tl.tensor, out_ptr: tl.tensor, M: tl.tensor, N: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows, live, start, head, length = locate(M, N, ROWS, PEEL)
+    rows, live, start, head, length = locate(M, N, ROWS, BLOCK, PEEL)
     body, cols = x_ptr + start, tl.arange(0, BLOCK)[None, :]
     if PEEL:
         edge_cols, on_edge = edge_columns(head, length, N, live, LANES)

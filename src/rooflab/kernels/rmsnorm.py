@@ -21,7 +21,7 @@ def rmsnorm_kernel(
     ROWS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
     PREFETCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    _, live, start, head, length = locate(M, N, ROWS, PEEL)
+    _, live, start, head, length = locate(M, N, ROWS, BLOCK, PEEL)
     body, out, cols = x_ptr + start, out_ptr + start, tl.arange(0, BLOCK)[None, :]
     weights = aligned_weight_ptr + head * tl.cast(length, tl.int64)
     if PEEL:

@@ -3,12 +3,16 @@
 from typing import Any
 
 import torch
+import triton.language as tl
 
+from rooflab.files import MIB
 from rooflab.hardware.occupancy import MAX_THREADS
 from rooflab.isa.target import Target, current_target
-from rooflab.kernels.hopper import AHEAD_BYTES
 from rooflab.kernels.launch import cdiv, choose_config, has_tma, on_device_of, power_of_two, require
 from rooflab.kernels.workload import Config, Shape
+
+_PREFETCH_OVER_BYTES = 8 * MIB
+HELD_PER_LANE = 96  # Values in fp32: with their addresses, under 128 registers.
 
 
 def body_length(width: int) -> int:
@@ -66,22 +70,27 @@ def as_rows(kernel: str, x: torch.Tensor) -> torch.Tensor:
 
 def launch_rows(
     name: str, axes: str, kernel: Any, x: torch.Tensor, *arguments: Any,
-    config: Config | None, default: Any = default_config, **constants: Any,
+    config: Config | None, default: Any = default_config, width_is_fixed: bool = False, **constants: Any,
 ) -> int:  # fmt: skip
     """Launch `kernel(x, *arguments, M, N, ROWS, BLOCK, LANES, LOOP, PEEL)` over the rows of `x`.
 
-    Returns how many programs that took. A kernel that takes PREFETCH does so for a large input on Hopper, if `config`
-    says so or else if each row fits its block: a row that is read twice needs the cache for itself.
+    Returns how many programs that took. A kernel that takes BLOCKS holds a short row whole, in that many blocks.
+    One that takes PREFETCH does so for a large input on Hopper, unless it loops: a row that is read twice needs the
+    cache for itself. Where a model fixes the width, an odd one is compiled in, unless that would unroll the loop.
     """
     M, N = x.shape
     with on_device_of(x):
         target = current_target()
         config = config or choose_config(name, dict(zip(axes.split(), x.shape, strict=True)), x, default)
-        loop, peel = body_length(N) > config["BLOCK"], N % 8 != 0
+        blocks, peel = cdiv(body_length(N), config["BLOCK"]), N % 8 != 0
+        loop = blocks > 1
         lanes = min(config["BLOCK"] // 8, config.get("num_warps", 4) * target.wave_size)
+        if "BLOCKS" in kernel.arg_names:
+            held = loop and blocks * config["ROWS"] * config["BLOCK"] <= HELD_PER_LANE * target.wave_size
+            config, loop = config | {"BLOCKS": blocks if held else 1}, loop and not held
         if "PREFETCH" in kernel.arg_names:
-            pays = has_tma(target) and x.nbytes > 2 * AHEAD_BYTES.value
-            config = config | {"PREFETCH": pays and config.get("PREFETCH", not loop)}
+            config = config | {"PREFETCH": has_tma(target) and x.nbytes > _PREFETCH_OVER_BYTES and not loop}
+        width = tl.constexpr(N) if width_is_fixed and peel and not loop else N
         programs = 8 * cdiv(M, 8 * config["ROWS"]) if peel else cdiv(M, config["ROWS"])
-        kernel[(programs,)](x, *arguments, M, N, LANES=lanes, LOOP=loop, PEEL=peel, **constants, **config)
+        kernel[(programs,)](x, *arguments, M, width, LANES=lanes, LOOP=loop, PEEL=peel, **constants, **config)
     return programs

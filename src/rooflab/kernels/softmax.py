@@ -9,7 +9,7 @@ import triton.language as tl
 from rooflab.isa.target import Target
 from rooflab.kernels.hopper import prefetch
 from rooflab.kernels.launch import check_tensors, has_tma
-from rooflab.kernels.row_launch import as_rows, launch_rows, search_space
+from rooflab.kernels.row_launch import as_rows, launch_rows, row_config, search_space
 from rooflab.kernels.row_launch import default_config as usual_config
 from rooflab.kernels.rows import edge_columns, exp, exponential_sum, load_edge, locate, store_edge
 from rooflab.kernels.workload import FP32_UNIT, Config, Exact, Shape, Workload, named, shapes, sum_error
@@ -21,14 +21,14 @@ def softmax_kernel(
     ROWS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, LOOP: tl.constexpr, PEEL: tl.constexpr,
     PREFETCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    _, live, start, head, length = locate(M, N, ROWS, PEEL)
+    _, live, start, head, length = locate(M, N, ROWS, BLOCK, PEEL)
     body, out, cols = x_ptr + start, out_ptr + start, tl.arange(0, BLOCK)[None, :]
     edge_cols, on_edge = edge_columns(head, length, N, live, LANES)
     edge = load_edge(x_ptr, start - head + edge_cols, on_edge, -float("inf")) if PEEL else None
     x = tl.load(body + cols, mask=live & (cols < length), other=-float("inf")).to(tl.float32)
     if PREFETCH:
         prefetch(x_ptr, M, N, ROWS)
-    peak, total = exponential_sum(x, edge, body, live, length, LANES, LOOP, PEEL, "evict_last")
+    peak, total = exponential_sum((x,), edge, body, live, length, LANES, LOOP, PEEL, "evict_last")
     scale = 1 / total
     if PEEL:  # Before the body, so that the body's layout wins.
         store_edge(out_ptr, start - head + edge_cols, exp(edge - peak) * scale, on_edge)
@@ -44,7 +44,8 @@ def softmax_kernel(
 def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
     """A long row is read twice. Hopper's registers hold 32,768 columns; past that, few rows at once stay in its L2."""
     if has_tma(target) and dtype.itemsize == 2 and shape["C"] > 16384:
-        return {"ROWS": 1, "BLOCK": 32768 if shape["C"] <= 32768 and shape["C"] % 8 == 0 else 8192, "num_warps": 32}
+        whole = shape["C"] <= 32768 and shape["C"] % 8 == 0
+        return row_config(target, 1, 32768, 64) if whole else row_config(target, 1, 8192, 8)
     return usual_config(target, shape, dtype)
 
 
