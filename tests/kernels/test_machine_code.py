@@ -4,10 +4,12 @@ import math
 import re
 
 import pytest
+import torch
 
 from rooflab.hardware import AMD_TARGETS, find_architecture
 from rooflab.isa import compile_launches
-from rooflab.kernels import KERNELS, find_workload
+from rooflab.isa.target import Target
+from rooflab.kernels import KERNELS, cross_entropy, find_workload
 
 
 def compiled(name, gpu, size="large", dtype="bf16", **options):
@@ -87,6 +89,14 @@ def test_shallow_q8_tiles_come_two_to_an_sm_and_do_not_spill(size, variant):
 def test_cross_entropy_holds_a_short_row_whole(width, target):
     launch = compiled("cross_entropy", target, {"B": 100_001, "V": width})[0]
     assert (launch.config["LOOP"], launch.spills, launch.lds_bytes, launch.load_bits) == (False, 0, 0, 128)
+
+
+@pytest.mark.parametrize("target", [Target("gfx942", 304, 64), Target("gfx1201", 64, 32)], ids=lambda each: each.arch)
+@pytest.mark.parametrize("width", [143, 1039, 4111])
+def test_tuning_cross_entropy_tries_blocks_as_small_as_its_default(width, target):
+    case = (target, {"B": 100_001, "V": width}, torch.bfloat16)
+    block = cross_entropy.default_config(*case)["BLOCK"]
+    assert sum(config["BLOCK"] == block for config in cross_entropy.WORKLOAD.search_space(*case)) > 1
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ import triton.language as tl
 from rooflab.isa.target import Target, current_target
 from rooflab.kernels.hopper import await_last_launch, prefetch, start_next_launch
 from rooflab.kernels.launch import cdiv, check_shape, check_tensors, has_tma, on_device_of, power_of_two, require
-from rooflab.kernels.row_launch import HELD_PER_LANE, launch_rows, row_config, search_space
+from rooflab.kernels.row_launch import HELD_PER_LANE, launch_rows, row_config
+from rooflab.kernels.row_launch import search_space as usual_space
 from rooflab.kernels.rows import edge_columns, exponential_sum, load_edge, locate
 from rooflab.kernels.workload import FP32_UNIT, Config, Draw, Exact, Inputs, Shape, Workload, named, shapes, sum_error
 
@@ -87,6 +88,17 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
         return row_config(target, 1, 1024, 32) if rows >= 32 * target.compute_units else row_config(target, 1, 2048, 16)
     block = max(32, power_of_two(cdiv(width, HELD_PER_LANE // 8)))
     return row_config(target, 8 * target.wave_size // block, block, 8)
+
+
+def search_space(target: Target, shape: Shape, dtype: torch.dtype) -> list[Config]:
+    """Besides the usual ones, blocks that are a small part of the row, for one wave or two."""
+    blocks = [2**shift for shift in range(5, 11) if shape["V"] / 16 <= 2**shift <= shape["V"] / 2]
+    small = [
+        row_config(target, max(1, loads * 8 * target.wave_size // block), block, per_thread)
+        for block in blocks for loads, per_thread in ((1, 8), (2, 8), (2, 16))
+    ]  # fmt: skip
+    configs = usual_space(target, shape, dtype) + small
+    return [config for at, config in enumerate(configs) if config not in configs[:at]]
 
 
 def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, *, config: Config | None = None) -> torch.Tensor:
