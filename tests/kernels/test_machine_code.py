@@ -54,7 +54,7 @@ def test_large_cdna_tiles_do_not_spill_with_masks_or_a_transposed_operand(name, 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx1201", "h100-sxm"])
 @pytest.mark.parametrize("name", ["softmax", "layernorm", "rmsnorm", "cross_entropy", "reduce"])
-@pytest.mark.parametrize("width", [143, 4111, 20001])
+@pytest.mark.parametrize("width", [143, 4111, 12289, 20001])
 def test_peeled_rows_stay_in_registers(name, width, target):
     """Shared memory holds partial sums, or weights that several waves use. The body never passes through it."""
     launch = compiled(name, target, dict(zip(find_workload(name).sizes["large"], (100_001, width), strict=True)))[0]

@@ -80,12 +80,13 @@ def _mean_loss(sums: torch.Tensor, count: int, out: torch.Tensor, chained: bool)
 def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
     """Instructions bind as much as memory, so one wave takes a row in small blocks: no barrier, and little padding."""
     rows, width = shape.values()
+    many = rows >= 32 * target.compute_units
     if width > 32768:
         return row_config(target, 1, 4096, 16)
     if width > 8192:
-        return row_config(target, 1, 8192, 16)
+        return row_config(target, 1, 2048 if many and width <= 20480 else 8192, 16)
     if width > 2048:
-        return row_config(target, 1, 1024, 32) if rows >= 32 * target.compute_units else row_config(target, 1, 2048, 16)
+        return row_config(target, 1, 1024, 32) if many else row_config(target, 1, 2048, 16)
     block = max(32, power_of_two(cdiv(width, HELD_PER_LANE // 8)))
     return row_config(target, 8 * target.wave_size // block, block, 8)
 

@@ -42,7 +42,7 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
         return row_config(target, 1, block, 32)
     if block <= 2048:
         return row_config(target, 2048 // block, block, 32 if shape["N"] % 8 else 16)
-    return usual_config(target, shape, dtype)
+    return row_config(target, 1, 8192, 16) if block > 8192 else usual_config(target, shape, dtype)
 
 
 def reduce(x: torch.Tensor, dim: int = -1, *, config: Config | None = None) -> torch.Tensor:

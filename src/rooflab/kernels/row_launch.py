@@ -46,6 +46,9 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
     rows, width = shape.values()
     block = block_for(width)
     if block > 8192:
+        # Just past 8,192 columns, a second block of that size would be largely padding. Hopper can hold 16,384 whole.
+        if has_tma(target) and dtype.itemsize == 2 and body_length(width) <= 20480:
+            return row_config(target, 1, block, 64) if block == 16384 else row_config(target, 1, 4096, 8)
         return row_config(target, 1, 8192, 16)
     if width % 8:
         return row_config(target, few_rows(block), block, 16 if block <= 256 else 32)
