@@ -10,10 +10,22 @@ import triton.language as tl
 from rooflab.isa.target import Target, current_target
 from rooflab.kernels.hopper import await_last_launch, prefetch, start_next_launch
 from rooflab.kernels.launch import cdiv, check_shape, check_tensors, has_tma, on_device_of, power_of_two, require
-from rooflab.kernels.row_launch import HELD_PER_LANE, launch_rows, row_config
+from rooflab.kernels.row_launch import HELD_PER_LANE, SMALL_BLOCKS_UP_TO, launch_rows, row_config
 from rooflab.kernels.row_launch import search_space as usual_space
 from rooflab.kernels.rows import edge_columns, exponential_sum, load_edge, locate
-from rooflab.kernels.workload import FP32_UNIT, Config, Draw, Exact, Inputs, Shape, Workload, named, shapes, sum_error
+from rooflab.kernels.workload import (
+    FP32_UNIT,
+    Config,
+    Draw,
+    Exact,
+    Inputs,
+    Shape,
+    Workload,
+    distinct,
+    named,
+    shapes,
+    sum_error,
+)
 
 IGNORED = tl.constexpr(-100)  # torch's default ignore_index.
 _MEAN_BLOCK = 8192
@@ -84,7 +96,7 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
     if width > 32768:
         return row_config(target, 1, 4096, 16)
     if width > 8192:
-        return row_config(target, 1, 2048 if many and width <= 20480 else 8192, 16)
+        return row_config(target, 1, 2048 if many and width <= SMALL_BLOCKS_UP_TO else 8192, 16)
     if width > 2048:
         return row_config(target, 1, 1024, 32) if many else row_config(target, 1, 2048, 16)
     block = max(32, power_of_two(cdiv(width, HELD_PER_LANE // 8)))
@@ -98,8 +110,7 @@ def search_space(target: Target, shape: Shape, dtype: torch.dtype) -> list[Confi
         row_config(target, max(1, loads * 8 * target.wave_size // block), block, per_thread)
         for block in blocks for loads, per_thread in ((1, 8), (2, 8), (2, 16))
     ]  # fmt: skip
-    configs = usual_space(target, shape, dtype) + small
-    return [config for at, config in enumerate(configs) if config not in configs[:at]]
+    return distinct(usual_space(target, shape, dtype) + small)
 
 
 def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, *, config: Config | None = None) -> torch.Tensor:

@@ -9,10 +9,11 @@ from rooflab.files import MIB
 from rooflab.hardware.occupancy import MAX_THREADS
 from rooflab.isa.target import Target, current_target
 from rooflab.kernels.launch import cdiv, choose_config, has_tma, on_device_of, power_of_two, require
-from rooflab.kernels.workload import Config, Shape
+from rooflab.kernels.workload import Config, Shape, distinct
 
 _PREFETCH_OVER_BYTES = 8 * MIB
 HELD_PER_LANE = 96  # Values in fp32: with their addresses, under 128 registers.
+SMALL_BLOCKS_UP_TO = 20480  # In a longer row, the padding of a last block of 8,192 matters little.
 
 
 def body_length(width: int) -> int:
@@ -47,7 +48,7 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
     block = block_for(width)
     if block > 8192:
         # Just past 8,192 columns, a second block of that size would be largely padding. Hopper can hold 16,384 whole.
-        if has_tma(target) and dtype.itemsize == 2 and body_length(width) <= 20480:
+        if has_tma(target) and dtype.itemsize == 2 and body_length(width) <= SMALL_BLOCKS_UP_TO:
             return row_config(target, 1, block, 64) if block == 16384 else row_config(target, 1, 4096, 8)
         return row_config(target, 1, 8192, 16)
     if width % 8:
@@ -62,7 +63,7 @@ def search_space(target: Target, shape: Shape, dtype: torch.dtype) -> list[Confi
     blocks = [whole] if whole <= 2048 else [block for block in (2048, 4096, 8192, 16384, 32768) if block <= whole]
     tiles = [(2**shift, block) for block in blocks for shift in range(8) if 512 <= block << shift <= max(16384, block)]
     configs = [row_config(target, rows, block, per_thread) for rows, block in tiles for per_thread in (8, 16, 32, 64)]
-    return [config for at, config in enumerate(configs) if config not in configs[:at]]
+    return distinct(configs)
 
 
 def as_rows(kernel: str, x: torch.Tensor) -> torch.Tensor:

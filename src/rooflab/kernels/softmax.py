@@ -9,7 +9,7 @@ import triton.language as tl
 from rooflab.isa.target import Target
 from rooflab.kernels.hopper import prefetch
 from rooflab.kernels.launch import check_tensors, has_tma
-from rooflab.kernels.row_launch import as_rows, body_length, launch_rows, row_config, search_space
+from rooflab.kernels.row_launch import SMALL_BLOCKS_UP_TO, as_rows, body_length, launch_rows, row_config, search_space
 from rooflab.kernels.row_launch import default_config as usual_config
 from rooflab.kernels.rows import edge_columns, exp, exponential_sum, load_edge, locate, store_edge
 from rooflab.kernels.workload import FP32_UNIT, Config, Exact, Shape, Workload, named, shapes, sum_error
@@ -47,7 +47,7 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
     if has_tma(target) and dtype.itemsize == 2:
         if 8192 < length <= 16384:
             return row_config(target, 1, 16384, 32)
-        if length > 20480:
+        if length > SMALL_BLOCKS_UP_TO:
             return row_config(target, 1, 32768, 64) if width == length <= 32768 else row_config(target, 1, 8192, 8)
     return usual_config(target, shape, dtype)
 

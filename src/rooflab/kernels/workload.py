@@ -162,3 +162,8 @@ def shapes(axes: str, *sizes: tuple[int, ...]) -> list[Shape]:
 def combinations(**choices: Iterable[Any]) -> list[Config]:
     """Every configuration that takes one value from each of `choices`."""
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+
+def distinct(configs: list[Config]) -> list[Config]:
+    """`configs` in their order, each once."""
+    return [config for at, config in enumerate(configs) if config not in configs[:at]]

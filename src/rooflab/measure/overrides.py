@@ -9,7 +9,7 @@ from typing import Any
 from rooflab.errors import RooflabError
 from rooflab.isa import Target
 from rooflab.kernels.launch import is_cdna
-from rooflab.kernels.workload import Config, combinations
+from rooflab.kernels.workload import Config, combinations, distinct
 
 MOST_CONFIGS = 1000
 
@@ -81,7 +81,7 @@ def search_space(names: Mapping[str, Any], tree: ast.AST, target: Target, has_do
         raise RooflabError(
             f"that makes {len(configs):,} configurations, and the limit is {MOST_CONFIGS:,}; offer fewer"
         )
-    return [config for at, config in enumerate(configs) if config not in configs[:at]]
+    return distinct(configs)
 
 
 @contextlib.contextmanager
