@@ -92,7 +92,7 @@ def test_a_program_takes_neighbours_only_where_odd_rows_are_narrow(block, writte
 
 @launches
 @pytest.mark.parametrize("name", ["softmax", "layernorm", "rmsnorm", "cross_entropy", "reduce"])
-@pytest.mark.parametrize("width", [129, 143, 383, 527, 775, 1543, 2063, 4111, 5120, 8207, 16400])
+@pytest.mark.parametrize("width", [129, 143, 383, 527, 727, 775, 1039, 1543, 2063, 4111, 5120, 8207, 16400])
 def test_the_widths_at_which_the_configuration_changes(name, width):
     """On a GPU the input is long enough to be prefetched, up to its last row."""
     rows, columns = find_workload(name).sizes["large"]
