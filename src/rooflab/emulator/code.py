@@ -52,6 +52,7 @@ class Block:
 
     @functools.cached_property
     def runs(self) -> list[tuple[int, Callable[[Waves], Any]]]:
+        """The index and the action of each instruction that does something, but for the last one's branch."""
         return [(step.index, step.run) for step in self.steps if step.run and step is not self.control]
 
 
@@ -59,7 +60,7 @@ class Code:
     """An instruction's address is its index. `memo` keeps what observers work out about the code, between launches."""
 
     def __init__(self, program: Program) -> None:
-        self.instructions, self.labels = program.instructions, program.labels
+        self.instructions = program.instructions
         self.architecture = architecture_of_target(program.arch)
         symbols, constants = dict(program.labels), bytearray()
         for name, data in program.data.items():
@@ -71,6 +72,7 @@ class Code:
         word_atomics = {each.place for each in self.instructions if re.search("_atomic_(cmpswap|pk_add)", each.name)}
         self.context = Context(self.architecture, self.instructions, symbols, word_atomics, follows_mode)
         self.swaps = any("atomic_cmpswap" in each.name for each in self.instructions)
+        self.calls_host = any(each.kind == "hidden_hostcall_buffer" for each in program.parameters)
         self.entry = program.labels[program.name]
         self.starts = {block.start for block in program.blocks}
         self._blocks: dict[int, Block] = {}

@@ -68,8 +68,8 @@ class DryRun:
             self.machine.leave_unchecked(block.start, reason)
             raise Stopped
         if block not in self._runs:
-            steps = [step for step in block.steps if step.run and step is not block.control]
-            self._runs[block] = [(step.index, step.run if step.tracks_unknowns else _tracking(step)) for step in steps]
+            steps = self.machine.code.steps
+            self._runs[block] = [(n, run if steps[n].tracks_unknowns else _tracking(steps[n])) for n, run in block.runs]
         return self._runs[block]
 
     def guess(self, waves: Waves, index: int) -> int:

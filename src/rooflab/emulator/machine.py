@@ -49,7 +49,7 @@ class Machine:
         self.code = Code.of(program)
         self.lanes = self.code.architecture.wave_size
         self.arguments = start.argument_bytes(program, dispatch, self.lanes)
-        self.host = Host() if any(each.kind == "hidden_hostcall_buffer" for each in program.parameters) else None
+        self.host = Host() if self.code.calls_host else None
         given = {ARGUMENTS: self.arguments, CONSTANTS: self.code.constants} | (
             {HOSTCALL: self.host.data} if self.host else {}
         )
