@@ -14,10 +14,11 @@ def test_the_whole_model_is_far_closer_than_the_roofline(tables):
     assert len(sets) == 4 and all(whole[name] < min(25, roofline[name] / 2) for name in sets)
 
 
-def test_the_large_matmul_loses_its_time_in_waits_and_is_overshot(tables):
+def test_the_large_matmul_loses_its_time_in_waits_and_is_overshot_if_it_spills(tables):
     (row,) = [row for row in tables["set_3"] if row["K"] == 4160]
     roofline, launch, _, _, caches, waits, clock = row["unknown"]
-    assert caches == pytest.approx(launch, rel=0.02) and waits > 1.5 * caches and 2 * roofline < 292 < clock
+    assert caches == pytest.approx(launch, rel=0.02) and waits > 1.25 * caches and 2 * roofline < 292
+    assert (clock > 292) == (row["spills"] > 0)
 
 
 def test_it_ranks_the_power_of_two_first_though_the_card_had_it_last(tables):

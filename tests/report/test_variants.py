@@ -22,6 +22,17 @@ def test_a_grid_has_a_line_a_target_and_a_column_a_variant():
     ]  # fmt: skip
 
 
+def test_a_failed_variant_fails_in_every_cell_that_it_would_have_filled():
+    rows = [
+        {"evidence": "emulated", "variant": variant, "x": x, "y": x, "error": None if x else "no", "arch": "gfx942"}
+        for variant, x in [("broken", None), ("right", 1), ("right", 2)]
+    ]
+    across = repr(grid(rows, "y", "", down={"variant": "variant"}, across="x")).split()
+    assert across[:9] == ["variant", "1", "2", "broken", "fails", "fails", "right", "1", "2"]
+    down = repr(grid(rows, "y", "", down={"x": "x"})).split()
+    assert down[:9] == ["x", "broken", "right", "1", "fails", "1", "2", "fails", "2"]
+
+
 def test_with_no_rows_each_view_says_why():
     assert NOTHING_COMPILED in repr(grid([], "vgprs", "T"))
     assert NOTHING_MEASURED in repr(timing_plot([], "T")) and NOTHING_MEASURED in repr(sweep_plot([], "T", "x", "x"))

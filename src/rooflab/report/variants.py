@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rooflab.report.plots import Field, Plot, Row, bars, lines
-from rooflab.report.table import Table
+from rooflab.report.table import MISSING, Table
 
 NOTHING_COMPILED = "Triton is not installed, and no rows are stored for this."
 NOTHING_MEASURED = "No GPU is being timed, and no measurement is stored. Run this notebook on a GPU to fill this in."
@@ -43,6 +43,14 @@ def failures(rows: Sequence[Row]) -> list[str]:
     ]
 
 
+def _spread(rows: Sequence[Row], keys: Sequence[str]) -> Sequence[Row]:
+    """A variant that failed has one row in place of several. It stands for each value that the others have."""
+    for key in keys:
+        known = list(dict.fromkeys(row[key] for row in rows if row[key] is not None)) or [MISSING]
+        rows = [{**row, key: each} for row in rows for each in (known if row[key] is None else [row[key]])]
+    return rows
+
+
 def grid(
     rows: Sequence[Row],
     value: str | Callable[[Row], Any],
@@ -56,7 +64,7 @@ def grid(
     down = down or {"arch": "target"}
     found: dict[tuple, dict[str, Any]] = {}
     columns = dict(down)
-    for row in rows:
+    for row in _spread(rows, [*down, across]):
         line = found.setdefault(tuple(row[key] for key in down), {key: row[key] for key in down})
         column = f"{across}={row[across]}"
         columns[column] = str(row[across])
