@@ -60,9 +60,11 @@ def test_imports_point_up_the_list(sources):
 
 
 def test_nothing_needs_unix(sources):
-    """process.py forks only where it can; tests/test_process.py runs it without."""
+    """`process` forks only where it can; tests/test_process.py runs it without."""
     faults = {module: unix_only(module, tree) for module, tree in sources.items()}
-    assert {module: names for module, names in faults.items() if names} == {("process",): ["fork"]}
+    assert {module: names for module, names in faults.items() if names} == {
+        ("process", name): ["fork"] for name in ("child", "copies")
+    }
 
 
 @pytest.mark.parametrize(

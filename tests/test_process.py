@@ -14,7 +14,7 @@ from rooflab.process import Child, Copies, Died, in_child, in_children
 
 def job(code):
     """A job that a child can unpickle without importing this file."""
-    body = "import os, time, ctypes; from rooflab.process import *\n" + code
+    body = "import os, time, ctypes; from rooflab.errors import *; from rooflab.process import *\n" + code
     return functools.partial(map, exec, [body], [{}])
 
 

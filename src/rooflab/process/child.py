@@ -1,28 +1,25 @@
-"""The one way to run a child process: stream its results, time it out, and leave nothing of it running."""
+"""A Python child process that streams its results, and is timed out step by step."""
 
 import contextlib
-import faulthandler
-import multiprocessing.connection
 import os
 import pickle
 import queue
-import shutil
 import signal
 import subprocess
-import sys
 import sysconfig
 import threading
 import time
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import IO, Any
+from typing import Any
 
 import psutil
 
 from rooflab.errors import RooflabError
+from rooflab.process.guard import PACKAGE, guarded, kill_tree, python_command
+from rooflab.process.serving import leave_parent, messages, serve, step
 from rooflab.progress import progress
 
 TIMEOUT_S = 120.0
@@ -31,10 +28,7 @@ Job = Callable[[], Iterator[Any]]
 """A generator function with its arguments bound, as `functools.partial` gives it, so that it pickles."""
 
 _START_S = 300.0  # Importing torch from a cold network disk is no hang.
-_MOST_WAITING = 256  # Results that queue behind a slow one may each hold a file open.
-_PACKAGE = os.path.dirname(os.path.abspath(__file__))
-_LIBRARIES = ("-packages", sysconfig.get_path("stdlib"), _PACKAGE)
-_to_parent: list[IO[bytes]] = []
+_LIBRARIES = ("-packages", sysconfig.get_path("stdlib"), PACKAGE)
 
 
 class Died(Exception):
@@ -46,66 +40,13 @@ class Died(Exception):
         self.hung = hung
 
 
-def python_command(module: str, function: str, before: str = "pass") -> list[str]:
-    """The command that calls `module.function()`. The working folder, where a user's `queue.py` or `triton.py` may
-    lie, is left off its path."""
-    search = [folder for folder in sys.path if os.path.abspath(folder) != os.getcwd()] + [os.path.dirname(_PACKAGE)]
-    code = f"import sys; sys.path[:] = {search!a}; {before}; from {module} import {function}; {function}()"
-    return [sys.executable, "-u", "-c", code]
-
-
-def kill_tree(pid: int) -> None:
-    """Kill a process and all that it started."""
-    family = []
-    with contextlib.suppress(psutil.Error):
-        family = [*(root := psutil.Process(pid)).children(recursive=True), root]
-    for member in family:
-        with contextlib.suppress(psutil.Error):
-            member.kill()
-    if hasattr(os, "killpg"):  # Those whose own parent has ended are no longer in the tree.
-        with contextlib.suppress(OSError):
-            os.killpg(pid, signal.SIGKILL)
-
-
-def _guard() -> None:
-    kill_tree(int(sys.argv[1]))
-    for folder in sys.argv[2:]:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def guarded(command: Sequence[str], scratch: Sequence[str] = (), **options: Any) -> Iterator["subprocess.Popen[Any]"]:
-    """Start a program, with `Popen`'s options. It and all that it starts end with the block, or with this process.
-
-    A process that is killed cannot tidy up, and a child that is stuck in C code cannot notice. So a third process
-    waits for its input to close. Neither is in our process group, so a closed terminal cannot end the guard first.
-    The folders in `scratch` are removed too.
-    """
-    process = subprocess.Popen(command, start_new_session=True, **options)
-    with contextlib.ExitStack() as undo:
-        watch = [*python_command(__name__, "_guard", before="sys.stdin.read()"), str(process.pid), *scratch]
-        silent: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        try:
-            guard = subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True, **silent)
-            undo.enter_context(guard)
-            undo.callback(guard.kill)
-            yield process
-        finally:
-            kill_tree(process.pid)
-            with contextlib.suppress(subprocess.TimeoutExpired):  # One that is stuck in a driver outlives a kill.
-                process.wait(2)
-            for folder in scratch:  # While the guard lives, since this thread may end with its process at any moment.
-                shutil.rmtree(folder, ignore_errors=True)
-
-
 @contextlib.contextmanager
 def _forked() -> Iterator[SimpleNamespace]:
     """A copy of this process that serves jobs. It stays in our process group, so our own guard covers it."""
     (reads, stdin), (stdout, writes), (stderr, prints) = os.pipe(), os.pipe(), os.pipe()
     if (pid := os.fork()) == 0:
         try:
-            while _to_parent:
-                _to_parent.pop().close()
+            leave_parent()
             for number, end in enumerate((reads, writes, prints)):
                 os.dup2(end, number)
             serve()
@@ -120,56 +61,6 @@ def _forked() -> Iterator[SimpleNamespace]:
     finally:
         kill_tree(pid)
         wait()
-
-
-def step(doing: str) -> None:
-    """Say what is about to run. In a child this restarts the clock, and is what a crash is blamed on."""
-    _send("step", doing)
-
-
-def send(item: object) -> None:
-    """In a child, do as if the job had yielded `item`: for a callback, which cannot yield."""
-    _send("item", item)
-
-
-def _send(kind: str, value: object = None) -> None:
-    for pipe in _to_parent:
-        pipe.write(pickle.dumps((kind, value)))
-        pipe.flush()
-
-
-def _messages(pipe: IO[bytes]) -> Iterator[Any]:
-    with contextlib.suppress(EOFError, pickle.UnpicklingError), pipe:
-        while True:
-            yield pickle.load(pipe)
-
-
-def serve() -> None:
-    """The child's life: run each job that arrives."""
-    from_parent = os.fdopen(os.dup(0), "rb")
-    _to_parent.append(os.fdopen(os.dup(1), "wb"))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # What users' code prints must stay out of the messages.
-    faulthandler.enable(all_threads=False)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    with contextlib.suppress(BrokenPipeError):
-        _run_jobs(from_parent)
-    kill_tree(os.getpid())  # The parent has gone. Ending first would hide our children from the guard.
-
-
-def _run_jobs(from_parent: IO[bytes]) -> None:
-    for message in _messages(from_parent):
-        job = pickle.loads(message)
-        step("starting")
-        try:
-            for item in job():
-                send(item)
-        except RooflabError as error:
-            _send("refused", error)
-        except (Exception, SystemExit) as error:
-            _send("raised", f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
-        else:
-            _send("done")
 
 
 def check_timeout(timeout_s: float | None) -> None:
@@ -196,7 +87,9 @@ class Child:
         self._timeout_s, self._inbox, self._crashed_at = timeout_s, queue.Queue[tuple[str, Any]](), deque[str](maxlen=1)
         inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        start = guarded(python_command(__name__, "serve"), scratch, env={**inherited, **(variables or {})}, **pipes)
+        start = guarded(
+            python_command(serve.__module__, "serve"), scratch, env={**inherited, **(variables or {})}, **pipes
+        )
         self._undo, self._stopping = contextlib.ExitStack(), threading.Lock()
         self._process: Any = self._undo.enter_context(_forked() if copy and hasattr(os, "fork") else start)
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -204,7 +97,7 @@ class Child:
 
     def _read(self) -> None:
         try:
-            for message in _messages(self._process.stdout):
+            for message in messages(self._process.stdout):
                 self._inbox.put(message)
         finally:
             self._inbox.put(("ended", None))
@@ -328,74 +221,3 @@ def in_children(
             for child in children:
                 child.stop()
     return [outcomes[number] for number in range(len(jobs))]
-
-
-class Copies:
-    """Calls functions in copies of this process, one on each core, so that they need not pickle and may crash.
-
-    The end of its `with` block waits for them. Where the system cannot fork, each is simply called.
-    """
-
-    def __init__(self) -> None:
-        self._cores = usable_cores()
-        self._running: dict[Any, tuple[int, list[Any]]] = {}
-        self._waiting: deque[tuple[list[Any], Callable[[Any], None]]] = deque()
-
-    def submit(self, work: Callable[[], Any] | None, then: Callable[[Any], None]) -> None:
-        """`then` is called here, in the order of submission, with what `work` returned or raised, or with `Died`."""
-        result: list[Any] = []
-        if work is None or not hasattr(os, "fork"):
-            result.append(work and work())
-        else:
-            while len(self._running) >= self._cores or len(self._waiting) >= _MOST_WAITING:
-                self.collect(None)
-            reads, writes = multiprocessing.Pipe(duplex=False)
-            sys.stdout.flush()
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", DeprecationWarning)  # Of other threads, whose locks a copy never takes.
-                pid = os.fork()
-            if pid == 0:
-                _work_and_exit(work, writes)
-            writes.close()
-            self._running[reads] = pid, result
-        self._waiting.append((result, then))
-        self.collect()
-
-    def collect(self, timeout_s: float | None = 0) -> None:
-        """Hand on the results that are ready, after waiting that long for one."""
-        ready: Any = multiprocessing.connection.wait(list(self._running), timeout_s) if self._running else ()
-        for pipe in ready:
-            pid, result = self._running.pop(pipe)
-            with pipe, contextlib.suppress(EOFError, OSError):
-                result.append(pipe.recv())
-            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-            result.append(Died(str(signal.strsignal(-status)) if status < 0 else f"status {status}"))
-        while self._waiting and self._waiting[0][0]:
-            result, then = self._waiting.popleft()
-            then(result[0])
-
-    def __enter__(self) -> "Copies":
-        return self
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        try:
-            while self._waiting and kind is None:
-                self.collect(None)
-        finally:
-            for pipe, (pid, _result) in self._running.items():
-                kill_tree(pid)
-                os.waitpid(pid, 0)
-                pipe.close()
-
-
-def _work_and_exit(work: Callable[[], Any], pipe: Any) -> None:
-    try:
-        _to_parent.clear()
-        try:
-            result = work()
-        except Exception as error:
-            result = error
-        sys.stdout.flush()
-        pipe.send(result)
-    finally:
-        os._exit(1)
