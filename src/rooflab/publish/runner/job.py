@@ -140,7 +140,7 @@ def _attempt(job: Job, watch: Callable[[Child], object]) -> Ending:
         ) as child,
     ):
         watch(child)
-        arguments = job.notebook, job.partial, job.parameters, job.folder, scratch, job.timeout_s
+        arguments = job.notebook, job.partial, job.parameters, job.folder, scratch, job.timeout_s, job.reusable
         try:
             [reason] = child.run(functools.partial(execute_notebook, *arguments))
         except Died as error:

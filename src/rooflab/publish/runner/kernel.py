@@ -36,6 +36,7 @@ def kernel_variables(folder: Path, before: str = "pass") -> dict[str, str]:
         "JUPYTER_PATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("JUPYTER_PATH")])),
         # Servers often set Agg, which would leave the notebook without its plots.
         "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+        "JPY_SESSION_NAME": "",  # Jupyter's server sets it for each notebook; ours may have been started from one.
     }
     if search := os.environ.get("PYTHONPATH"):  # The kernel may start in another folder.
         variables["PYTHONPATH"] = os.pathsep.join(os.path.abspath(part) for part in search.split(os.pathsep))
@@ -80,9 +81,10 @@ def execute_notebook(
     folder: Path | None,
     scratch: str,
     timeout_s: float | None,
+    is_chapter: bool,
 ) -> Iterator[str | None]:
     """A child's job: run `source` in `folder`, saving to `output` as it goes, and yield why it failed or None."""
-    # jsonschema spends seconds importing this optional grammar, which no notebook needs.
+    # jsonschema spends a second or more importing this optional grammar, which no notebook needs.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     import papermill
     from nbclient.exceptions import DeadKernelError
@@ -102,6 +104,8 @@ def execute_notebook(
         config.KernelManager.transport = "ipc"
         config.KernelManager.ip = os.path.join(scratch, "kernel")
     config.KernelManager.connection_file = os.path.join(scratch, "kernel.json")
+    # An orderly exit takes torch seconds. Only a user's own notebook may have files to flush, or handlers to run.
+    config.NotebookClient.shutdown_kernel = "immediate" if is_chapter else "graceful"
     options = {"progress_bar": False, "start_timeout": 300, "timeout_func": seconds_left, "config": config}
     try:
         with contextlib.suppress(papermill.PapermillExecutionError):  # The notebook itself says which cell failed.

@@ -60,7 +60,8 @@ def build_html(sources: Files, work: Path) -> tuple[dict[str, bytes], list[str]]
         (stage / name).parent.mkdir(parents=True, exist_ok=True)
         (stage / name).write_bytes(content)
     flags = ["--quiet", "--nitpick", "--warningiserror", "--keep-going", "--path-output", str(work)]
-    command = [*python_command("jupyter_book.cli.main", "main", RARE_GC), "build", str(stage), *flags]
+    quicker = f"{RARE_GC}; sys.modules['rfc3987_syntax'] = None"  # An optional grammar, slow to import.
+    command = [*python_command("jupyter_book.cli.main", "main", quicker), "build", str(stage), *flags]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with guarded(command, (), cwd=work, env={**os.environ, "PYTHONUTF8": "1"}, **pipes) as process:
         said = decode(process.communicate()[1]).replace(f"{stage}{os.sep}", "")
