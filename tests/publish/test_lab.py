@@ -12,6 +12,7 @@ import pytest
 import rooflab
 from rooflab.publish import lab as module
 from rooflab.publish.links import move_links
+from rooflab.report.table import Blocks
 
 
 def chapter(source, outputs=(), **metadata):
@@ -52,6 +53,18 @@ def test_the_copy_has_what_its_pages_name_and_is_not_nested(tmp_path, monkeypatc
     assert list(Path("examples").rglob("*.py"))
     monkeypatch.chdir("notebooks")
     assert (rooflab.lab(launch=False).copied, Path("rooflab-lab").exists()) == ([], False)
+
+
+def test_a_findings_guide_is_a_link_where_jupyterlab_can_open_it(tmp_path, monkeypatch):
+    finding = Blocks([{"heading": "fp32-dot", "lines": ["see: knowledge/cdna3.md#matrix-cores"]}])
+    rooflab.lab(tmp_path / "copy", launch=False)
+    monkeypatch.setenv("JPY_SESSION_NAME", "mine.ipynb")
+    monkeypatch.chdir(tmp_path)
+    assert "<a " not in finding._repr_html_()
+    monkeypatch.chdir("copy/notebooks")
+    assert '<a href="../knowledge/cdna3.md#Matrix-cores">' in finding._repr_html_()
+    monkeypatch.delenv("JPY_SESSION_NAME")
+    assert "<a " not in finding._repr_html_()
 
 
 @pytest.mark.skipif(os.name != "posix", reason="stops the server with a POSIX signal")

@@ -4,13 +4,11 @@ import contextlib
 import hashlib
 import json
 import os
-import re
 import signal
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from urllib.parse import quote
 
 import yaml
 
@@ -19,6 +17,7 @@ from rooflab.files import bundled, decode, write_atomic
 from rooflab.process import guarded
 from rooflab.publish.links import move_links, move_notebook_links, read_folder, relative, shipped
 from rooflab.publish.runner.kernel import kernel_variables
+from rooflab.report.guides import headings, lab_anchors
 from rooflab.store.runs import cell_source
 from rooflab.store.stamp import PACKAGE
 
@@ -39,12 +38,10 @@ def default_folder() -> Path:
     return next((folder for folder in (here, *here.parents) if (folder / _RECORD).is_file()), Path("rooflab-lab"))
 
 
-def _headings(name: str, content: bytes) -> list[str]:
-    text = decode(content)
+def _markdown(name: str, content: bytes) -> str:
     if name.endswith(".ipynb"):
-        text = "\n".join(cell_source(cell) for cell in json.loads(text)["cells"] if cell["cell_type"] == "markdown")
-    prose = re.sub(r"(?ms)^```.*?^```", "", text)
-    return [re.sub(r"[`*\\]", "", heading) for heading in re.findall(r"(?m)^#+ +(.*\S)", prose)]
+        return "\n".join(cell_source(cell) for cell in json.loads(content)["cells"] if cell["cell_type"] == "markdown")
+    return decode(content)
 
 
 def _start_page(files: Mapping[str, bytes]) -> bytes:
@@ -57,7 +54,7 @@ def _start_page(files: Mapping[str, bytes]) -> bytes:
             for name in (f"{chapter['file']}.ipynb", f"{chapter['file']}.md", f"book/{chapter['file']}.md")
             if name in files and part["caption"] != "GPUs"
         ]
-        listed = [f"1. [{_headings(name, files[name])[0]}]({name})" for name in pages]
+        listed = [f"1. [{headings(_markdown(name, files[name]))[0]}]({name})" for name in pages]
         lines += [f"## {part['caption']}", "", *listed, ""] if pages else []
     return "\n".join(lines).encode()
 
@@ -68,11 +65,7 @@ def originals() -> dict[str, bytes]:
         f"{folder}/{name}": content for folder in _COPIED for name, content in read_folder(bundled(folder)).items()
     }
     pages = {name: content for name, content in files.items() if name.endswith((".md", ".ipynb"))}
-    anchors = {
-        (name, "#" + re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-"))): "#" + quote(heading.replace(" ", "-"))
-        for name, content in pages.items()
-        for heading in _headings(name, content)
-    }
+    anchors = {name: lab_anchors(_markdown(name, content)) for name, content in pages.items()}
     for page, content in pages.items():
 
         def move(name: str, anchor: str, page: str = page) -> str | None:
@@ -81,7 +74,7 @@ def originals() -> dict[str, bytes]:
                 if not ((path := shipped(name)) and path.is_file()) or path.suffix == ".md":
                     return None
                 files[name] = path.read_bytes()
-            return relative(name, page) + anchors.get((name, anchor), anchor)
+            return relative(name, page) + anchors.get(name, {}).get(anchor, anchor)
 
         if page.endswith(".md"):
             files[page] = move_links(decode(content), page, move).encode()

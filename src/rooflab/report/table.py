@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tabulate import tabulate
 
+from rooflab.report.guides import GUIDE, lab_address
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -129,9 +131,12 @@ class Blocks(Table):
         return _printable("\n\n".join(blocks))
 
     def _repr_html_(self) -> str:
+        def linked(guide: re.Match[str]) -> str:
+            return f'<a href="{address}">{guide[0]}</a>' if (address := lab_address(guide[0])) else guide[0]
+
         blocks = (
             f"<strong>{html.escape(row['heading'])}</strong>\n"
-            + html.escape("".join(f"    {x}\n" for x in row["lines"]))
+            + GUIDE.sub(linked, html.escape("".join(f"    {x}\n" for x in row["lines"])))
             for row in self.rows
         )
         text, style = "\n".join(blocks), "white-space:pre-wrap;word-break:normal;overflow-wrap:break-word"

@@ -79,7 +79,7 @@ def test_the_support_table_claims_only_what_was_done(pages):
 
 def test_a_chapter_keeps_its_kernel_in_view_and_its_tables_in_the_plain_text(tmp_path):
     v4 = nbformat.v4
-    shown = v4.new_output("display_data", {"text/plain": "vgprs 96"})
+    shown = v4.new_output("display_data", {"text/plain": "vgprs 96", "text/html": "see: knowledge/cdna3.md#fp8"})
     cells = [
         v4.new_markdown_cell("# Title\n\nSee [it](x.md)."),
         v4.new_code_cell("gpu = 'mi300x'", metadata={"tags": ["injected-parameters"]}),
@@ -90,6 +90,7 @@ def test_a_chapter_keeps_its_kernel_in_view_and_its_tables_in_the_plain_text(tmp
     path.write_text(json.dumps(v4.new_notebook(cells=cells)), encoding="utf-8")
     notebook = chapter_page(path, path, "")
     assert [cell["metadata"] for cell in notebook["cells"]] == [{}, {}, {"tags": ["hide-input"]}]
+    assert 'href="../knowledge/cdna3.html#fp8"' in notebook["cells"][2]["outputs"][0]["data"]["text/html"]
     text = as_markdown(notebook)
     assert all(part in text for part in ('href="one.ipynb"', "[it](x.md)", "vgprs 96"))
     assert "no outputs: it failed." in as_markdown(chapter_page(path, None, "it failed"))

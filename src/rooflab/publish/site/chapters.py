@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rooflab.publish.site.markup import escape, page
+from rooflab.report.guides import GUIDE
 from rooflab.store.result import read_json
 from rooflab.store.runs import MIME_TYPE, cell_source
 
@@ -56,7 +57,9 @@ def chapter_page(source: Path, executed: Path | None, why_not: str) -> dict[str,
         if _is_plumbing(cell):
             cell["metadata"]["tags"] = cell["metadata"].get("tags") or ["hide-input"]
         for output in cell.get("outputs", ()):
-            output.get("data", {}).pop(MIME_TYPE, None)
+            (data := output.get("data", {})).pop(MIME_TYPE, None)
+            if "text/html" in data:
+                data["text/html"] = GUIDE.sub(r'<a href="../\1.html\2">\g<0></a>', "".join(data["text/html"]))
     title, _, lead = cell_source(cells[0]).partition("\n")
     download = f'<p class="rooflab-download"><a href="{source.name}" download>Download {source.name}</a></p>'
     notice = "" if executed else f":::{{warning}}\nThis chapter has no outputs: {escape(why_not)}.\n:::"
