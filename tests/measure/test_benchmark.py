@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rooflab
 from rooflab.kernels import find_workload
@@ -66,6 +67,31 @@ def test_the_baselines_own_code_cannot_beat_it(candidate, scripted_gpu):
     scripted_gpu.time_us = lambda name, *_: {"the kernel": 10.0, "eager": 11.0, "torch.compile": 12.0}[name]
     [row] = rooflab.bench(candidate(softmax="return torch.softmax(x, -1)"), "small").rows
     assert (row["baseline"], row["verdict"]) == ("eager", "same")
+
+
+def test_one_call_on_two_of_torchs_backends_is_not_the_same_code(scripted_gpu):
+    def on(backend):
+        def attend(x):
+            with sdpa_kernel(backend):
+                return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+        return trace_of(attend, {"x": torch.ones(1, 1, 4, 8)})
+
+    assert on(SDPBackend.MATH).same_as(on(SDPBackend.MATH))
+    assert not on(SDPBackend.MATH).same_as(on(SDPBackend.FLASH_ATTENTION))
+
+
+@pytest.mark.parametrize(("setting", "value"), [("allow_tf32", True), ("fp32_precision", "tf32")])
+def test_tf32_is_seen_whichever_way_it_was_turned_on(scripted_gpu, setting, value):
+    inputs = {"x": torch.ones(4, 4)}
+    before = trace_of(lambda x: x @ x, inputs)
+    assert not before.uses_tf32
+    setattr(torch.backends.cuda.matmul, setting, value)
+    try:
+        after = trace_of(lambda x: x @ x, inputs)
+        assert after.uses_tf32 and not after.same_as(before)
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_code_is_the_same_whatever_its_views_and_differs_by_a_copy(scripted_gpu):

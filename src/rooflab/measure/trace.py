@@ -40,7 +40,7 @@ class TorchCompiled:
 
 @dataclass(frozen=True)
 class Trace:
-    """`operators` has the name and the arguments of each torch call that computes or copies."""
+    """`operators` has the name, and the arguments and settings, of each torch call that computes or copies."""
 
     launches: Sequence[Launch] = ()
     operators: Sequence[tuple[str, Any]] = ()
@@ -59,7 +59,7 @@ class Trace:
     def uses_tf32(self) -> bool:
         names = [name for launch in self.launches for name in launch.matrix_instructions]
         return any(re.search("[tx]f32", name) for name in names) or (
-            self._torch_multiplies and torch.backends.cuda.matmul.allow_tf32
+            self._torch_multiplies and torch.backends.cuda.matmul.fp32_precision == "tf32"
         )
 
     @property
@@ -81,6 +81,18 @@ def _described(value: Any) -> Any:
     return [_described(item) for item in value] if isinstance(value, list | tuple) else repr(value)
 
 
+def _settings() -> tuple[Any, ...]:
+    """What chooses torch's kernel for a call, besides its arguments."""
+    cuda = torch.backends.cuda
+    return (
+        cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.math_sdp_enabled(),
+        torch._C._get_sdp_priority_order(), cuda.preferred_blas_library(), cuda.matmul.fp32_precision,
+        cuda.matmul.allow_fp16_reduced_precision_reduction, cuda.matmul.allow_bf16_reduced_precision_reduction,
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        torch.are_deterministic_algorithms_enabled(),
+    )  # fmt: skip
+
+
 class _Operators(TorchFunctionMode):
     """Lists the torch calls that write in place, or give a tensor with new contents."""
 
@@ -100,7 +112,7 @@ class _Operators(TorchFunctionMode):
         made = [each for each in (result if isinstance(result, tuple) else [result]) if isinstance(each, torch.Tensor)]
         writes = _IN_PLACE.fullmatch(name) or "out" in kwargs
         if "empty" not in name and (writes or any(each.untyped_storage() not in old for each in made)):
-            self.seen.append((name.strip("_"), _described(given)))
+            self.seen.append((name.strip("_"), (_described(given), _settings())))
         return result
 
 
