@@ -255,4 +255,5 @@ class Experiment:
         if not rows:
             return
         filled = {name: text for name, text in columns.items() if any(row.get(name) is not None for row in rows)}
-        self.chapter.record(table, rows, key, filled, fold=f"All {len(rows)} {rows[0]['evidence']} rows")
+        fold = f"All {len(rows)} {rows[0]['evidence']} rows: {table.removesuffix('_' + rows[0]['evidence'])}"
+        self.chapter.record(table, rows, key, filled, fold=fold.replace("_", " "))

@@ -134,10 +134,12 @@ class Blocks(Table):
         def linked(guide: re.Match[str]) -> str:
             return f'<a href="{address}">{guide[0]}</a>' if (address := lab_address(guide[0])) else guide[0]
 
+        def line(text: str) -> str:
+            hanging = "display:block;padding-left:4ch;text-indent:-2ch"
+            return f'<span style="{hanging}">{GUIDE.sub(linked, html.escape(text))}\n</span>'
+
         blocks = (
-            f"<strong>{html.escape(row['heading'])}</strong>\n"
-            + GUIDE.sub(linked, html.escape("".join(f"    {x}\n" for x in row["lines"])))
-            for row in self.rows
+            f"<strong>{html.escape(row['heading'])}</strong>\n" + "".join(map(line, row["lines"])) for row in self.rows
         )
         text, style = "\n".join(blocks), "white-space:pre-wrap;word-break:normal;overflow-wrap:break-word"
         return f'<pre class="tex2jax_ignore mathjax_ignore" style="{style}">{text}</pre>'

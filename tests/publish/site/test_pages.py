@@ -84,6 +84,7 @@ def test_a_chapter_keeps_its_kernel_in_view_and_its_tables_in_the_plain_text(tmp
         v4.new_markdown_cell("# Title\n\nSee [it](x.md)."),
         v4.new_code_cell("gpu = 'mi300x'", metadata={"tags": ["injected-parameters"]}),
         v4.new_code_cell("@triton.jit\ndef kernel(): ...\nchapter.record('a')"),
+        v4.new_code_cell("def helper(): ...", metadata={"tags": ["hide-input"]}),
         v4.new_code_cell("chapter.record('b')", outputs=[shown], metadata={"papermill": {"duration": 1}}),
     ]
     path = tmp_path / "one.ipynb"
@@ -92,5 +93,5 @@ def test_a_chapter_keeps_its_kernel_in_view_and_its_tables_in_the_plain_text(tmp
     assert [cell["metadata"] for cell in notebook["cells"]] == [{}, {}, {"tags": ["hide-input"]}]
     assert 'href="../knowledge/cdna3.html#fp8"' in notebook["cells"][2]["outputs"][0]["data"]["text/html"]
     text = as_markdown(notebook)
-    assert all(part in text for part in ('href="one.ipynb"', "[it](x.md)", "vgprs 96"))
+    assert all(part in text for part in ('href="one.ipynb"', "[it](x.md)", "def helper", "vgprs 96"))
     assert "no outputs: it failed." in as_markdown(chapter_page(path, None, "it failed"))

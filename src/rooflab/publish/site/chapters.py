@@ -36,6 +36,17 @@ def _is_plumbing(cell: dict[str, Any]) -> bool:
     )
 
 
+def _one_fold_each(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Folded code that shows nothing joins the folded code after it."""
+    joined: list[dict[str, Any]] = []
+    for cell in cells:
+        pair = [*joined[-1:], cell]
+        if joined and all(each["metadata"].get("tags") == ["hide-input"] for each in pair) and not pair[0]["outputs"]:
+            cell["source"] = f"{cell_source(joined.pop())}\n\n\n{cell_source(cell)}"
+        joined.append(cell)
+    return joined
+
+
 def take_images(notebook: dict[str, Any], stem: str) -> dict[str, bytes]:
     """Turn each plot into a file and a Markdown image: Jupyter Book drops the alt text of an output."""
     images: dict[str, bytes] = {}
@@ -60,6 +71,7 @@ def chapter_page(source: Path, executed: Path | None, why_not: str) -> dict[str,
             (data := output.get("data", {})).pop(MIME_TYPE, None)
             if "text/html" in data:
                 data["text/html"] = GUIDE.sub(r'<a href="../\1.html\2">\g<0></a>', "".join(data["text/html"]))
+    cells = _one_fold_each(cells)
     title, _, lead = cell_source(cells[0]).partition("\n")
     download = f'<p class="rooflab-download"><a href="{source.name}" download>Download {source.name}</a></p>'
     notice = "" if executed else f":::{{warning}}\nThis chapter has no outputs: {escape(why_not)}.\n:::"

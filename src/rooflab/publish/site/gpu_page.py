@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rooflab.hardware import AMD_TARGETS, Gpu, Source
+from rooflab.predict.constants import SPREAD
 from rooflab.publish.site.markup import Markdown, escape, joined, link, page, table, web_link
 from rooflab.report.roofline_plot import plot_roofline
 from rooflab.report.table import Table, format_value
@@ -131,9 +132,11 @@ def _predictions(gpu: Gpu, run: Result | None) -> str:
         f"{', on one die' * (gpu.dies > 1)}. Evidence: **modelled**, from the code of Triton "
         f"{escape(run.triton)} on {escape(run.date[:10])}. See [how far to trust a prediction](../manual/predict.md)."
     )
+    wider = [row["kernel"] for row in rows if (row.get("predicted_high_us") or 0) > 1.1 * SPREAD * row["predicted_us"]]
+    doubt = f"The range is wider for {', '.join(wider)}: no published time checks the model on such code for this GPU."
     return page(
         lead,
-        table(Table(rows, _PREDICTED)),
+        table(Table(rows, _PREDICTED, notes=[doubt] if wider else [])),
         f"For another size: `rooflab inspect matmul --gpu {gpu.id} --size M=512,N=4096,K=4096`.",
     )
 
