@@ -39,7 +39,7 @@ def edited(executed):
 )
 def test_a_broken_kernel_shows_its_cause(edited, name, right, misspelt):
     tables = edited(name, right, misspelt)
-    assert re.search(r"has no attribute 'typo'", tables.text)
+    assert re.search(r"line \d+: .*has no attribute 'typo'", tables.text)
     if name == "wave_sizing":
         assert not re.search(r"num_warps=\d+ .* yes$", tables.text, re.MULTILINE)
 

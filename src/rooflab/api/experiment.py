@@ -79,6 +79,12 @@ def _findings(launches: Sequence[Launch]) -> Row:
     return {"findings": sorted(rules), "faults": sorted({finding.rule for finding in _errors(launches)})}
 
 
+def _row_of(launch: Launch) -> Row:
+    """A kernel that does not compile has the line of the cell in its `error`."""
+    lines = (f"line {each.line}: {launch.error}" for each in _errors([launch]) if launch.error)
+    return launch.row() | _findings([launch]) | {"error": next(lines, launch.error)}
+
+
 def _with_twins(rows: list[Row]) -> list[Row]:
     """Each row names the first earlier variant that has the same machine code."""
     first: dict[str, str] = {}
@@ -136,7 +142,7 @@ class Experiment:
 
         def rows_of(variant: Callable[..., Any], gpu: Gpu) -> list[Row]:
             launch = compile_only(variant, gpu)[0]
-            return [launch.row() | _findings([launch]) | (read(launch) if read and not launch.error else {})]
+            return [_row_of(launch) | (read(launch) if read and not launch.error else {})]
 
         return self._each(table, variants, self.gpus(on), rows_of, ["variant"], _COMPILED)
 
@@ -151,7 +157,7 @@ class Experiment:
 
         def rows_of(variant: Callable[..., Any], gpu: Gpu) -> list[Row]:
             launch = compile_launches(variant, gpu=gpu)[0]
-            row = launch.row() | _findings([launch]) | {field: getattr(launch, field) for field in _PREDICTION}
+            row = _row_of(launch) | {field: getattr(launch, field) for field in _PREDICTION}
             return [row | (read(launch) if read and not launch.error else {}) | {"evidence": "modelled"}]
 
         return self._each(table, variants, filter(is_emulated, self.gpus(on)), rows_of, ["variant"], _PREDICTED)

@@ -14,7 +14,7 @@ from rooflab.progress import progress
 from rooflab.publish.lab import copy_to, default_folder, serve
 from rooflab.publish.runner.job import DEFAULT_TIMEOUT_S, Ending, Job, is_current
 from rooflab.publish.runner.local import run_local
-from rooflab.publish.runner.notebook import our_notebooks
+from rooflab.publish.runner.notebook import our_notebooks, read_notebook
 from rooflab.publish.runner.plan import Batch, plan, read_batch
 from rooflab.publish.runner.slurm import run_on_slurm
 from rooflab.publish.site.build import build_html, earlier_site, publish, work_folder
@@ -130,7 +130,8 @@ def book(
     with work_folder(folder) as work:
         variables = {FOLDER_VARIABLE: str(folder)} | ({} if own_gpus else {"ROOFLAB_CONFIG": str(work / "no-config")})
         planned = plan(chosen, (), parameters, Batch(), out=work / "runs", variables=variables, device=None, slurm=None)
-        planned.sort(key=lambda job: -job.notebook.stat().st_size)  # Long chapters first, so the cores end together.
+        # The chapters that compile, and of those the long ones, go first, so that the cores end together.
+        planned.sort(key=lambda job: ("triton" not in read_notebook(job.notebook).code, -job.notebook.stat().st_size))
         with drawing(work, variables) as drawn:
             jobs, pages = _execute(planned, work / "runs"), drawn()
         executed = {job["notebook"]: Path(job["output"]) for job in jobs if job["status"] != "failed"}

@@ -75,6 +75,7 @@ def test_the_support_table_claims_only_what_was_done(pages):
         ["untested", "**measured**: kernels |"],
     ]
     assert "No AMD card" not in pages["generated/measured-on"]
+    assert "| compiled only |" in overviews._support([find_gpu("h200")], {})
 
 
 def test_a_chapter_keeps_its_kernel_in_view_and_its_tables_in_the_plain_text(tmp_path):

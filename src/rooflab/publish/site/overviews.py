@@ -13,7 +13,7 @@ from rooflab.store import Result
 
 Measured = Mapping[str, Sequence[Result]]
 
-_COMPILED = (*AMD_TARGETS, "sm_90")
+_CHECKED: dict[str | None, str] = {**dict.fromkeys(AMD_TARGETS, "emulated only"), "sm_90": "compiled only"}
 _COMPARED = {
     "gpu": "GPU", "arch": "Target", "compute_units": "CUs", "memory_gib": "GiB", "bandwidth_gb_s": "GB/s",
     "fp16": "fp16", "fp8": "fp8", "fp32": "fp32", "fp64": "fp64", "ridge": "Ridge",
@@ -75,7 +75,7 @@ def _support(gpus: Sequence[Gpu], measured: Measured) -> str:
         if runs:
             chapters = joined(f"{run.notebook} ({run.gpu})" if run.gpu != name else run.notebook for run in runs)
             return Markdown(f"**measured**: {chapters}")
-        return "emulated only" if system == "Linux" and arch in _COMPILED else "untested"
+        return _CHECKED.get(arch, "untested") if system == "Linux" else "untested"
 
     listed: dict[str, tuple[str, str | None]] = {gpu.id: (_short(gpu), gpu.arch) for gpu in gpus}
     listed |= {label: (label, None) for label in measured if label not in listed}
