@@ -1,10 +1,14 @@
-"""Bad arguments are refused before anything is launched, with the cause."""
+"""Bad arguments are refused before anything is launched, with the cause, and repeated launches are short."""
+
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from rooflab import RooflabError
 from rooflab.kernels import KERNELS, find_workload
+from rooflab.kernels.launch import launch
 
 
 def meta(*shape, dtype=torch.float16):
@@ -65,3 +69,28 @@ def test_bad_sizes(size, cause):
 
 def test_axes_as_people_type_them():
     assert find_workload("matmul").shape(" k = 3, m=1,N=2") == {"M": 1, "N": 2, "K": 3}
+
+
+def test_only_a_launch_that_triton_would_compile_alike_goes_straight_to_the_compiled_kernel(monkeypatch):
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 7, raising=False)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    compiled, memory = mock.MagicMock(), torch.empty(64)
+    params = [SimpleNamespace(name=name, default=4) for name in ("x_ptr", "N", "BLOCK", "PARTS")]
+    kernel = mock.Mock(params=params, run=mock.Mock(return_value=compiled))
+    for _ in range(2):
+        launch(kernel, (3,), memory, 16, BLOCK=8, num_warps=1)
+    kernel.run.assert_called_once_with(memory, 16, grid=(3,), warmup=False, enable_fp_fusion=True, BLOCK=8, num_warps=1)
+    compiled.__getitem__.assert_called_once_with((3, 1, 1))
+    compiled[3, 1, 1].assert_called_once_with(memory.data_ptr(), 16, 8, 4, stream=7)
+    larger = torch.empty(256)
+    same_alignment = larger[(memory.data_ptr() - larger.data_ptr()) % 256 // 4 :]
+    for x, N, warps in (
+        (memory[1:], 16, 1),
+        (memory.view(torch.int32), 16, 1),
+        (same_alignment, 16, 1),
+        (memory, 17, 1),
+        (memory, 16, 2),
+    ):
+        kernel.run.reset_mock()
+        launch(kernel, (3,), x, N, BLOCK=8, num_warps=warps)
+        kernel.run.assert_called_once()

@@ -165,6 +165,30 @@ def test_whole_rounds_of_tiles_and_a_last_one_that_is_split(name, size):
     assert_right(name, draw(name, size), config=tile_config(16, 16, 32, 1, 1, SPLIT_K=4))
 
 
+@pytest.mark.parametrize("size", ["M=5,N=200,K=300,NT=1", "M=70,N=130,K=256"])
+@pytest.mark.parametrize("split", [1, 3])
+def test_matmul_with_the_tokens_on_the_right(size, split):
+    assert_right("matmul", draw("matmul", size), config=tile_config(16, 64, 32, 4, 1, SPLIT_K=split))
+
+
+@pytest.mark.parametrize("split", [1, 3])
+def test_q8_with_the_weights_on_the_left(split):
+    config = tile_config(32, 64, 64, 4, 1, SPLIT_K=split, WEIGHTS_LEFT=True)
+    assert_right("q8_matmul", draw("q8_matmul", "T=70,N=130,K=416"), config=config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("launches", ["present"], indirect=True)
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_repeated_launch_follows_new_values_and_a_new_alignment(name):
+    workload = find_workload(name)
+    for seed, skip in (0, 0), (1, 0), (2, 1), (3, 1):
+        inputs = workload.inputs(workload.check_sizes[0], "bf16", "cuda", seed)
+        key, first = next(iter(inputs.items()))
+        moved = torch.cat([first.flatten()[:skip], first.flatten()])[skip:].view(first.shape)
+        assert_right(name, inputs | {key: moved})
+
+
 @pytest.mark.parametrize("boundary", [32, 64, 1024])
 def test_runs_that_cross_a_lane_wave_or_block_boundary(boundary):
     lengths = torch.tensor([boundary - 3, 7, 1, boundary + 5, 2], device="cuda")

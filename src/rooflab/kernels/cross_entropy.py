@@ -16,11 +16,11 @@ from rooflab.kernels.launch import (
     require,
 )
 from rooflab.kernels.rows import (
-    default_config,
     exponential_sum,
     join_exponentials,
     row_numbers,
     search_space,
+    summing_config,
 )
 from rooflab.kernels.workload import (
     FP32_UNIT,
@@ -89,7 +89,7 @@ def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, *, config: Config
     """The mean loss of logits[B, V] for targets[B]. A target of -100 is ignored; any other outside V gives NaN."""
     out = _output(logits, targets)
     (M, N), logits, targets = logits.shape, logits.contiguous(), targets.contiguous()
-    config = config or choose_config("cross_entropy", {"B": M, "V": N}, logits, default_config)
+    config = config or choose_config("cross_entropy", {"B": M, "V": N}, logits, summing_config)
     parts = config.get("PARTS", 1)
     losses = logits.new_empty(M * parts, dtype=torch.float32)
     grid = (cdiv(M, config["ROWS"]), parts)

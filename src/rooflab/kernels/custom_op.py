@@ -86,7 +86,7 @@ def custom_op(
             first = arguments[0]
             if not isinstance(first, torch.Tensor) or not launches_on(first):
                 return output(*arguments)  # Refuses all but meta tensors.
-            if (index := gpu_index(first)) >= 0 and index != torch.cuda.current_device():
+            if (index := gpu_index(first)) >= 0 and index != torch._C._cuda_getDevice():
                 with torch.cuda.device(index):  # Triton launches on the current device.
                     return launcher(*arguments, config=config)
             return launcher(*arguments, config=config)

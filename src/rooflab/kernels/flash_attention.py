@@ -11,18 +11,16 @@ import triton.language as tl
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rooflab.errors import RooflabError
-from rooflab.hardware.target import Target
+from rooflab.kernels.attention_choice import default_config, search_space
 from rooflab.kernels.custom_op import custom_op
 from rooflab.kernels.launch import (
     cdiv,
     check_shape,
     check_tensors,
     choose_config,
-    family,
     launch,
     power_of_two,
     require,
-    with_matrix_options,
 )
 from rooflab.kernels.rows import LOWEST
 from rooflab.kernels.workload import (
@@ -39,21 +37,6 @@ from rooflab.kernels.workload import (
 )
 
 LARGEST_HEAD = 256
-# BLOCK_M, BLOCK_N, warps and stages, for head sizes up to 64, 128 and 256.
-_PREFILL = {
-    "hopper": ((64, 64, 4, 3), (64, 64, 4, 3), (128, 64, 8, 2)),
-    "cdna": ((128, 64, 4, 1), (128, 32, 4, 1), (128, 32, 4, 1)),
-    "cdna4": ((128, 64, 4, 2), (128, 32, 4, 2), (64, 32, 4, 1)),
-    "gfx11": ((128, 32, 8, 1), (128, 16, 8, 1), (32, 16, 8, 1)),
-    "other": ((128, 32, 4, 1), (128, 32, 8, 1), (64, 32, 8, 1)),
-}
-_DECODE = {
-    "hopper": ((16, 128, 4, 3), (16, 64, 4, 3), (16, 64, 4, 2)),
-    "cdna": ((16, 64, 4, 1), (16, 64, 4, 1), (16, 64, 4, 1)),
-    "cdna4": ((16, 64, 4, 1), (16, 64, 4, 1), (16, 64, 4, 1)),
-    "gfx11": ((16, 64, 4, 1), (16, 64, 4, 1), (16, 16, 4, 1)),
-    "other": ((16, 64, 4, 1), (16, 64, 4, 1), (16, 32, 4, 1)),
-}
 
 
 @triton.jit
@@ -78,11 +61,11 @@ def attention_kernel(
     """The GROUP query heads that share a KV head are rows of one tile, so K and V are read once for them all."""
     head, block = _head_and_block(heads, tl.cdiv(S * GROUP, BLOCK_M), together)
     rows, dims = block * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    token, member, inside = rows // GROUP, rows % GROUP, (rows < S * GROUP) & (dims < D)
+    token, member = rows // GROUP, rows % GROUP
     q_ptr += head // HKV * stride_qb + (head % HKV * GROUP + member) * stride_qh
     k_ptr += head // HKV * stride_kb + head % HKV * stride_kh
     v_ptr += head // HKV * stride_vb + head % HKV * stride_vh
-    q = tl.load(q_ptr + (token * stride_qs + dims), mask=inside, other=0)
+    q = tl.load(q_ptr + (token * stride_qs + dims), mask=(token < S) & (dims < D), other=0)
 
     last_key, seen_by_all, start, stop = SK - 1, SK, 0, SK
     if CAUSAL:
@@ -94,7 +77,7 @@ def attention_kernel(
     total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     peak, weight = tl.full((BLOCK_M,), LOWEST, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     keys = tl.arange(0, BLOCK_N)
-    for first in range(start, stop, BLOCK_N):
+    for first in range(start, tl.maximum(stop, start + 1), BLOCK_N):  # A loop that is known to run compiles better.
         exists = (keys[:, None] < SK - first) & (dims < D)
         k = tl.load(k_ptr + first * stride_ks + (keys[:, None] * stride_ks + dims), mask=exists, other=0)
         scores = tl.dot(q, k.T)
@@ -107,7 +90,9 @@ def attention_kernel(
         v = tl.load(v_ptr + first * stride_vs + (keys[:, None] * stride_vs + dims), mask=exists, other=0)
         total = tl.dot(p.to(v.dtype), v, total * shrink[:, None])
 
-    query = (head * GROUP + member) * S + token
+    # Adding this 0 has the rows worked out anew. Otherwise they would take up registers all through the loop.
+    rows += tl.program_id(2)
+    query, inside = (head * GROUP + rows % GROUP) * S + rows // GROUP, (rows < S * GROUP) & (dims < D)
     if SPLIT:
         out_ptr += (query * tl.num_programs(1) + tl.program_id(1)) * (BLOCK_D + 16)
         tl.store(out_ptr + dims, total, mask=inside)
@@ -127,32 +112,6 @@ def join_keys_kernel(parts_ptr, out_ptr, split, D: tl.constexpr, BLOCK_D: tl.con
     totals = tl.load(parts_ptr + dims[None, :], mask=(parts < split) & (dims[None, :] < D), other=0)
     shrink = tl.exp2(peaks - tl.max(peaks))
     tl.store(out_ptr + query * D + dims, tl.sum(totals * shrink, 0) / tl.sum(weights * shrink), mask=dims < D)
-
-
-def _with_split(target: Target, shape: Shape, tile: tuple[int, ...], per_unit: int) -> Config:
-    """`tile`, with the keys split so that each CU gets up to `per_unit` programs."""
-    (m, n, warps, stages), kv_heads = tile, shape.get("HKV", shape["H"])
-    programs = shape["B"] * kv_heads * cdiv(shape["S"] * shape["H"] // kv_heads, m)
-    split = min(per_unit * target.multiprocessors // programs, shape.get("SK", shape["S"]) // max(2 * n, 8 * m), 64)
-    return {"BLOCK_M": m, "BLOCK_N": n, "num_warps": warps, "num_stages": stages, "SPLIT_KEYS": max(1, split)}
-
-
-def _is_decoding(shape: Shape) -> bool:
-    return shape["S"] * shape["H"] // shape.get("HKV", shape["H"]) <= 32
-
-
-def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
-    tiles = _DECODE if _is_decoding(shape) else _PREFILL
-    tile = tiles[family(target)][(shape["D"] > 64) + (shape["D"] > 128)]
-    return _with_split(target, shape, tile, 1 if tiles is _PREFILL else 4 if target.is_amd else 2)
-
-
-def search_space(target: Target, shape: Shape, dtype: torch.dtype) -> list[Config]:
-    widths, stages = ((32, 64, 128), (2, 3)) if family(target) == "hopper" else ((16, 32, 64), (1,))
-    heights, fills = (((16, 2), (16, 4)), (1, 2, 4)) if _is_decoding(shape) else (((64, 4), (128, 4), (128, 8)), (1,))
-    tiles = [(m, n, warps, each) for m, warps in heights for n in widths for each in stages]
-    configs = [_with_split(target, shape, tile, fill) for tile in tiles for fill in fills]
-    return with_matrix_options(target, configs)
 
 
 def _output(Q: torch.Tensor, K: torch.Tensor, V: torch.Tensor, causal: bool, sm_scale: float | None) -> torch.Tensor:
@@ -278,8 +237,8 @@ WORKLOAD = Workload(
     optional_axes=("HKV", "SK"),
     edge_sizes=shapes("B H S D HKV", (1, 8, 127, 64), (1, 8, 1023, 64), (3, 5, 333, 128), (1, 1, 1, 64)),
     check_sizes=shapes(
-"B H S D HKV SK", (1, 2, 64, 64), (2, 3, 150, 64), (1, 4, 37, 80, 2, 90), (1, 3, 1, 128, 1, 1100), (1, 1, 1, 64)
-),
+        "B H S D HKV SK", (1, 2, 64, 64), (2, 3, 150, 64), (1, 4, 37, 80, 2, 90), (1, 3, 1, 128, 1, 1100), (1, 1, 1, 64)
+    ),
     draw_inputs=_draw_inputs,
     reference=_reference,
     baselines={

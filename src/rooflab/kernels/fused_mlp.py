@@ -20,7 +20,7 @@ from rooflab.kernels.launch import (
 from rooflab.kernels.matmul import multiply
 from rooflab.kernels.rows import exp
 from rooflab.kernels.tile_choice import quickest, tiles_for, tiles_to_try
-from rooflab.kernels.tiles import launch_tiles, own_work, store_tile, tile_corner
+from rooflab.kernels.tiles import launch_tiles, own_work, store_tile, tile_corner, to_load
 from rooflab.kernels.workload import (
     Config,
     Draw,
@@ -43,19 +43,20 @@ ACTIVATIONS: dict[str, Callable[..., torch.Tensor]] = {
 
 @triton.jit(do_not_specialize=["whole", "cut", "share"])
 def gate_up_kernel(
-    x_ptr, gate_ptr, up_ptr, ACTIVATION: tl.constexpr, hidden_ptr, parts_ptr, M, N, K, whole, cut, share,
-    EVEN_K: tl.constexpr, XCDS: tl.constexpr, INDEX: tl.constexpr,
+    x_ptr, gate_ptr, up_ptr, ACTIVATION: tl.constexpr, hidden_ptr, stride_m, stride_n,
+    parts_ptr, M, N, K, whole, cut, share, EVEN_K: tl.constexpr, XCDS: tl.constexpr, INDEX: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
 ):  # fmt: skip
     tl.static_assert(parts_ptr is None, "the activation needs the whole sum, so fused_mlp takes no SPLIT_K")
     tile, _, steps, slot = own_work(parts_ptr, whole, cut, share, K, BLOCK_K, XCDS)
     row, col = tile_corner(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M, INDEX)
     rows, cols, ks = row + tl.arange(0, BLOCK_M), col + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
-    x_offsets, w_offsets = rows[:, None] * K + ks[None, :], (cols % N)[None, :] * K + ks[:, None]
+    x_rows, x_mask = to_load(rows[:, None], M)
+    x_offsets, w_offsets = x_rows * K + ks[None, :], (cols % N)[None, :] * K + ks[:, None]
     gate, up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(steps):
         k, inside = step * BLOCK_K, ks < (BLOCK_K if EVEN_K else K - step * BLOCK_K)
-        x = tl.load(x_ptr + k + x_offsets, mask=(rows[:, None] < M) & inside[None, :], other=0)
+        x = tl.load(x_ptr + k + x_offsets, mask=x_mask & inside[None, :], other=0)
         w_gate = tl.load(gate_ptr + k + w_offsets, mask=inside[:, None], other=0)
         w_up = tl.load(up_ptr + k + w_offsets, mask=inside[:, None], other=0)
         gate = tl.dot(x, w_gate, gate, input_precision="ieee")
@@ -67,7 +68,7 @@ def gate_up_kernel(
         gate = 0.5 * gate * (1 + tl.erf(gate * 0.7071067811865476))
     else:
         gate = tl.where(gate < 0, 0.0, gate * gate)
-    store_tile(hidden_ptr, parts_ptr, slot, gate * up, rows, cols, M, N)
+    store_tile(hidden_ptr, stride_m, stride_n, parts_ptr, slot, gate * up, rows[:, None], cols[None, :], M, N)
 
 
 def _halved(tile: Config) -> Config:
@@ -75,12 +76,17 @@ def _halved(tile: Config) -> Config:
     return tile | {"BLOCK_N": tile["BLOCK_N"] // 2}
 
 
+def _wide(tiles: list[Config]) -> list[Config]:
+    return [tile for tile in tiles if tile["BLOCK_N"] >= 32]
+
+
 def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
-    return _halved(quickest(target, tiles_for(target, shape["B"], dtype), shape["B"], 2 * shape["F"], shape["D"]))
+    M, K, N = shape.values()
+    return _halved(quickest(target, _wide(tiles_for(target, M, dtype)), M, 2 * N, K))
 
 
 def search_space(target: Target, shape: Shape, dtype: torch.dtype) -> list[Config]:
-    return with_matrix_options(target, [_halved(tile) for tile in tiles_to_try(target, shape["B"], dtype)])
+    return with_matrix_options(target, [_halved(tile) for tile in _wide(tiles_to_try(target, shape["B"], dtype))])
 
 
 def _output(
@@ -119,8 +125,8 @@ def fused_mlp(
     M = out.numel() // K
     hidden = x.new_empty(M, N)
     config = config or choose_config("fused_mlp", {"B": M, "D": K, "F": N}, x, default_config, activation == "silu")
-    operands = (x.contiguous(), w_gate.contiguous(), w_up.contiguous())
-    launch_tiles(gate_up_kernel, hidden, M, N, K, max(M, N) * K, config, *operands, activation)
+    operands = (x.contiguous(), w_gate.contiguous(), w_up.contiguous(), activation)
+    launch_tiles(gate_up_kernel, operands, hidden, (N, 1), M, N, K, max(M, N) * K, config)
     return multiply(hidden, w_down.T, out)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 
 from rooflab.errors import RooflabError
 from rooflab.hardware import usable_device
@@ -17,6 +18,9 @@ from rooflab.kernels.workload import DTYPE_NAMES, Config, Shape, distinct
 from rooflab.store.tunings import Tunings
 
 _INTERPRETED = triton.knobs.runtime.interpret
+_MOST_KEPT = 4096
+_NO_TENSORS = {int, float, bool, str, type(None), tl.dtype}
+_compiled: dict[tuple, tuple[Callable[..., None], list[Any]]] = {}
 
 
 def require(holds: bool, kernel: str, problem: str) -> None:
@@ -96,7 +100,7 @@ def _tunings_here(kernel: str, index: int) -> Tunings | None:
     return tunings_of(kernel, device.label) if device else None
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=_MOST_KEPT)
 def _default(rule: Callable[..., Config], index: int, dtype: torch.dtype, *axes: tuple[str, int]) -> Config:
     return rule(real_target(index), dict(axes), dtype)
 
@@ -117,8 +121,27 @@ def choose_config(
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """`kernel[grid](...)`, with multiplies and adds fused whatever Triton's default is."""
-    kernel.run(*arguments, grid=grid, warmup=False, enable_fp_fusion=True, **constants)
+    """`kernel[grid](...)`, with multiplies and adds fused whatever Triton's default is. A tensor comes first.
+
+    Triton spends half of a launch on finding the compiled kernel, so a launch that repeats an earlier one goes straight
+    to it. The key holds all that Triton specialises on: numbers, dtypes, alignment and, on AMD, the storage's size.
+    """
+    if _INTERPRETED or hasattr(kernel.run, "__wrapped__"):  # A backend is to see the launch.
+        kernel.run(*arguments, grid=grid, warmup=False, enable_fp_fusion=True, **constants)
+        return
+    values, traits, index = list(arguments), list(arguments), arguments[0].get_device()
+    for at, each in enumerate(arguments):
+        if type(each) not in _NO_TENSORS:
+            values[at] = each.data_ptr()
+            traits[at] = each.dtype, values[at] % 256, torch.version.hip and each.untyped_storage().nbytes()
+    key = (kernel.fn, index, grid, *traits, *constants, *constants.values())
+    if found := _compiled.get(key):
+        found[0](*values, *found[1], stream=torch._C._cuda_getCurrentRawStream(index))
+    elif compiled := kernel.run(*arguments, grid=grid, warmup=False, enable_fp_fusion=True, **constants):
+        if len(_compiled) >= _MOST_KEPT:
+            _compiled.clear()
+        rest = [constants.get(each.name, each.default) for each in kernel.params[len(arguments) :]]
+        _compiled[key] = compiled[(*grid, 1, 1)[:3]], rest
 
 
 def family(target: Target) -> str:

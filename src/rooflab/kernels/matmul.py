@@ -13,7 +13,7 @@ from rooflab.kernels.launch import (
     with_matrix_options,
 )
 from rooflab.kernels.tile_choice import quickest, tiles_for, tiles_to_try, with_splits
-from rooflab.kernels.tiles import launch_tiles, own_work, store_tile, tile_corner
+from rooflab.kernels.tiles import launch_tiles, own_work, store_tile, tile_corner, to_load
 from rooflab.kernels.workload import (
     Config,
     Draw,
@@ -28,28 +28,26 @@ from rooflab.kernels.workload import (
 
 @triton.jit(do_not_specialize=["whole", "cut", "share"])
 def matmul_kernel(
-    a_ptr, b_ptr, stride_am, stride_ak, stride_bk, stride_bn, c_ptr, parts_ptr, M, N, K, whole, cut, share,
-    EVEN_K: tl.constexpr, XCDS: tl.constexpr, INDEX: tl.constexpr,
+    a_ptr, b_ptr, stride_am, stride_ak, stride_bk, stride_bn, c_ptr, stride_cm, stride_cn,
+    parts_ptr, M, N, K, whole, cut, share, EVEN_K: tl.constexpr, XCDS: tl.constexpr, INDEX: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
 ):  # fmt: skip
     tile, first, steps, slot = own_work(parts_ptr, whole, cut, share, K, BLOCK_K, XCDS)
     row, col = tile_corner(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M, INDEX)
-    rows, cols, ks = row + tl.arange(0, BLOCK_M), col + tl.arange(0, BLOCK_N), first + tl.arange(0, BLOCK_K).to(INDEX)
-    a_ptrs = a_ptr + (rows[:, None] * stride_am + ks[None, :] * stride_ak)
-    b_ptrs = b_ptr + (ks[:, None] * stride_bk + (cols % N)[None, :] * stride_bn)
+    rows, cols = row + tl.arange(0, BLOCK_M)[:, None], col + tl.arange(0, BLOCK_N)[None, :]
+    a_rows, a_mask = to_load(rows, M)
+    b_cols, b_mask = to_load(cols, N)
+    ks = tl.arange(0, BLOCK_K).to(INDEX)
+    a_offsets, b_offsets = a_rows * stride_am + ks[None, :] * stride_ak, ks[:, None] * stride_bk + b_cols * stride_bn
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(steps):
-        if EVEN_K:
-            a, b = tl.load(a_ptrs, mask=rows[:, None] < M, other=0), tl.load(b_ptrs)
-        else:
-            inside = ks < K - step * BLOCK_K
-            a = tl.load(a_ptrs, mask=(rows[:, None] < M) & inside[None, :], other=0)
-            b = tl.load(b_ptrs, mask=inside[:, None], other=0)
+        k = tl.cast(first + step * BLOCK_K, INDEX)
+        inside = ks < (BLOCK_K if EVEN_K else K - k)
+        a = tl.load(a_ptr + k * stride_ak + a_offsets, mask=a_mask & inside[None, :], other=0)
+        b = tl.load(b_ptr + k * stride_bk + b_offsets, mask=b_mask & inside[:, None], other=0)
         # "ieee" only matters to fp32, which gfx942 and NVIDIA would otherwise cut to ten mantissa bits.
         total = tl.dot(a, b, total, input_precision="ieee")
-        a_ptrs += BLOCK_K * tl.cast(stride_ak, INDEX)
-        b_ptrs += BLOCK_K * tl.cast(stride_bk, INDEX)
-    store_tile(c_ptr, parts_ptr, slot, total, rows, cols, M, N)
+    store_tile(c_ptr, stride_cm, stride_cn, parts_ptr, slot, total, rows, cols, M, N)
 
 
 def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
@@ -67,7 +65,8 @@ def _output(A: torch.Tensor, B: torch.Tensor) -> torch.Tensor:
     left, right = A.shape, B.shape
     if not left or len(right) != 2 or left[-1] != right[0]:
         raise RooflabError(f"matmul: needs A[..., K] and B[K, N], not {tuple(left)} and {tuple(right)}")
-    return A.new_empty((*left[:-1], right[1]))
+    *tokens, _ = left
+    return A.new_empty(*tokens, right[1])
 
 
 def multiply(A: torch.Tensor, B: torch.Tensor, C: torch.Tensor, config: Config | None = None) -> torch.Tensor:
@@ -77,7 +76,13 @@ def multiply(A: torch.Tensor, B: torch.Tensor, C: torch.Tensor, config: Config |
         shape = {"M": M, "N": N, "K": K} if stride_bn == 1 else {"M": M, "N": N, "K": K, "NT": 1}
         config = choose_config("matmul", shape, A, default_config, stride_ak == 1 and 1 in (stride_bk, stride_bn))
     reach = max(M * stride_am + K * stride_ak, K * stride_bk + N * stride_bn)
-    launch_tiles(matmul_kernel, C, M, N, K, reach, config, A, B, stride_am, stride_ak, stride_bk, stride_bn)
+    m, n, strides = config["BLOCK_M"], config["BLOCK_N"], (N, 1)
+    operands = (A, B, stride_am, stride_ak, stride_bk, stride_bn)
+    # Few tokens go on the right, as Cᵀ = Bᵀ·Aᵀ: a matrix instruction may be narrow, but on Hopper is 64 high.
+    if m < 64 <= n:
+        operands, strides = (B, A, stride_bn, stride_bk, stride_ak, stride_am), (1, N)
+        M, N, config = N, M, config | {"BLOCK_M": n, "BLOCK_N": m}
+    launch_tiles(matmul_kernel, operands, C, strides, M, N, K, reach, config)
     return C
 
 

@@ -20,8 +20,8 @@ from rooflab.kernels.launch import (
     with_matrix_options,
 )
 from rooflab.kernels.q8_format import BLOCK_BYTES, BLOCK_WEIGHTS, dequantize_q8_0, quantize_q8_0, repack_q8_0
-from rooflab.kernels.tile_choice import fitted, quickest, with_splits
-from rooflab.kernels.tiles import launch_tiles, own_work, store_tile, tile_corner
+from rooflab.kernels.tile_choice import Costs, fitted, quickest, with_splits
+from rooflab.kernels.tiles import launch_tiles, own_work, store_tile, tile_corner, to_load
 from rooflab.kernels.workload import (
     Config,
     Draw,
@@ -39,11 +39,19 @@ from rooflab.kernels.workload import (
 VARIANTS = ("auto", "single_k", "double_k")
 # Each tile of tokens dequantises the weights anew, so tiles are tall.
 _TILES = {
-    "hopper": ((256, 128, 64, 8, 3), (128, 128, 64, 8, 3), (16, 64, 256, 4, 4), (64, 64, 128, 4, 3)),
+    "hopper": ((128, 64, 128, 4, 3),),
     "cdna": ((128, 128, 64, 4, 1), (16, 64, 256, 4, 1), (64, 64, 128, 4, 1)),
     "cdna4": ((128, 128, 64, 4, 1), (16, 64, 256, 4, 1), (64, 64, 128, 4, 1)),
     "gfx11": ((128, 128, 32, 8, 1), (64, 64, 64, 4, 1)),
     "other": ((128, 128, 32, 4, 1), (64, 64, 64, 4, 1)),
+}
+# Dequantising makes a step far longer than a plain product's.
+_COSTS = {
+    "hopper": Costs(60, 1e6, 7e5, 9e6, 550),
+    "cdna": Costs(24, 1.5e6, 3e5, 8e6, 200),
+    "cdna4": Costs(60, 2.8e6, 4e5, 30e6, 800),
+    "gfx11": Costs(50, 1.2e6, 5e5, 9e6, 500),
+    "other": Costs(45, 8e5, 5e5, 8e6, 500),
 }
 
 
@@ -81,39 +89,49 @@ def _pair_steps(tile):
 
 @triton.jit(do_not_specialize=["whole", "cut", "share"])
 def q8_matmul_kernel(
-    x_ptr, quants_ptr, scales_ptr, DOUBLE_K: tl.constexpr, out_ptr, parts_ptr, T, N, K, whole, cut, share,
-    EVEN_K: tl.constexpr, XCDS: tl.constexpr, INDEX: tl.constexpr,
+    x_ptr, quants_ptr, scales_ptr, DOUBLE_K: tl.constexpr, out_ptr, stride_t, stride_n,
+    parts_ptr, T, N, K, whole, cut, share, EVEN_K: tl.constexpr, XCDS: tl.constexpr, INDEX: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
+    WEIGHTS_LEFT: tl.constexpr = False,
 ):  # fmt: skip
+    """WEIGHTS_LEFT sums the transpose, W·xᵀ, which spares the dequantised weights a trip through LDS."""
     tile, first, steps, slot = own_work(parts_ptr, whole, cut, share, K, BLOCK_K, XCDS)
     row, col = tile_corner(tile, T, N, BLOCK_M, BLOCK_N, GROUP_M, INDEX)
     tokens, cols = row + tl.arange(0, BLOCK_M), col + tl.arange(0, BLOCK_N)
     ks, blocks = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K // 32)[None, :]
-    x_offsets, quant_offsets = tokens[:, None] * K + ks, (cols % N)[:, None] * K + ks
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    x_rows, x_mask = to_load(tokens[:, None], T)
+    x_offsets, quant_offsets = x_rows * K + ks, (cols % N)[:, None] * K + ks
+    total = tl.zeros((BLOCK_N, BLOCK_M) if WEIGHTS_LEFT else (BLOCK_M, BLOCK_N), tl.float32)
     for step in range(steps):
         k = tl.cast(first, INDEX) + step * BLOCK_K
         left = BLOCK_K if EVEN_K else K - k
         scales = tl.load(scales_ptr + ((k // 32 + blocks) * N + (cols % N)[:, None]), mask=32 * blocks < left, other=0)
         quants = tl.load(quants_ptr + k + quant_offsets, mask=ks < left, other=0)
-        x = tl.load(x_ptr + k + x_offsets, mask=(tokens[:, None] < T) & (ks < left), other=0)
+        x = tl.load(x_ptr + k + x_offsets, mask=x_mask & (ks < left), other=0)
         if DOUBLE_K:
             quants, x = _pair_steps(quants), _pair_steps(x)
         scales = scales[:, :, None].broadcast_to(BLOCK_N, BLOCK_K // 32, 32).reshape(BLOCK_N, BLOCK_K)
         weights = (quants.to(tl.float32) * scales.to(tl.float32)).to(x.dtype)
-        # With the weights on the left, Triton 3.6 would overwrite their registers while Hopper still reads them.
-        total = tl.dot(x, weights.T, total)
-    store_tile(out_ptr, parts_ptr, slot, total, tokens, cols, T, N)
+        if WEIGHTS_LEFT:
+            # The `where` compiles to nothing, but makes the product finish within its step. Triton 3.6 would otherwise
+            # overwrite the weights' registers while Hopper still reads them.
+            total = tl.where(step < steps, tl.dot(weights, x.T, total), 0.0)
+        else:
+            total = tl.dot(x, weights.T, total)
+    total = total.T if WEIGHTS_LEFT else total
+    store_tile(out_ptr, stride_t, stride_n, parts_ptr, slot, total, tokens[:, None], cols[None, :], T, N)
 
 
 def _candidates(target: Target, shape: Shape) -> list[Config]:
-    return with_splits(target, fitted(target, _TILES[family(target)], shape["T"]), *shape.values())
+    order = {"WEIGHTS_LEFT": True} if family(target) == "hopper" else {}
+    tiles = [tile | order for tile in fitted(target, _TILES[family(target)], shape["T"])]
+    return with_splits(target, tiles, shape["T"], shape["N"], shape["K"], fills=(1, 2, 4))
 
 
 def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
     if shape["T"] == 1:
         return {"ROWS": 4, "HALVES": 128, "num_warps": 128 // target.wave_size}
-    return quickest(target, _candidates(target, shape), *shape.values())
+    return quickest(target, _candidates(target, shape), shape["T"], shape["N"], shape["K"], _COSTS)
 
 
 def search_space(target: Target, shape: Shape, dtype: torch.dtype) -> list[Config]:
@@ -135,7 +153,7 @@ def _output(x: torch.Tensor, quants: torch.Tensor, scales: torch.Tensor, variant
         raise RooflabError(f"{name}: K must be a positive multiple of {BLOCK_WEIGHTS}, not {K}")
     check_shape(name, "x", x, *tokens, K)
     check_shape(name, "scales", scales, N, K // BLOCK_WEIGHTS)
-    return x.new_empty((*tokens, N))
+    return x.new_empty(*tokens, N)
 
 
 def _dequantize_first(
@@ -163,7 +181,7 @@ def q8_matmul(
         launch(q8_one_token_kernel, (cdiv(N, config["ROWS"]),), *tensors, out, N, K, **config)
         return out
     double_k = target.architecture.wmma_version == 2 if variant == "auto" else variant == "double_k"
-    launch_tiles(q8_matmul_kernel, out, T, N, K, max(T, N) * K, config, *tensors, double_k)
+    launch_tiles(q8_matmul_kernel, (*tensors, double_k), out, (N, 1), T, N, K, max(T, N) * K, config)
     return out
 
 

@@ -14,11 +14,11 @@ from rooflab.kernels.launch import (
 )
 from rooflab.kernels.rows import (
     block_columns,
-    default_config,
     locate,
     own_blocks,
     row_numbers,
     search_space,
+    summing_config,
 )
 from rooflab.kernels.workload import (
     Config,
@@ -73,7 +73,7 @@ def reduce(x: torch.Tensor, dim: int = -1, *, config: Config | None = None) -> t
     if M * N == 0:
         return out.zero_()
     x = (x if dim == -1 else x.movedim(dim, -1)).contiguous()
-    _sum_rows(x, out, M, N, config or choose_config("reduce", {"M": M, "N": N}, x, default_config))
+    _sum_rows(x, out, M, N, config or choose_config("reduce", {"M": M, "N": N}, x, summing_config))
     return out
 
 

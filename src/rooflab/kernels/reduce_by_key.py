@@ -182,7 +182,7 @@ WORKLOAD = Workload(
         short_runs=(2**24, 2),
     ),
     edge_sizes=shapes("N R", (1, 1), (33, 33), (65, 7), (100_003, 47), (3_000_001, 3_000_001)),
-    check_sizes=shapes("N R", (200, 32), (1, 1), (65, 65), (2100, 47), (2500, 1300)),
+    check_sizes=shapes("N R", (200, 32), (2100, 47), (65, 65), (1, 1), (2500, 1300)),
     draw_inputs=_draw_inputs,
     reference=_reference,
     baselines={"index_add_": lambda target, keys, values: target.index_add_(0, keys, values)},

@@ -68,8 +68,8 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
 def _output(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool) -> torch.Tensor:
     name = "rotary_embedding"
     check_tensors(name, "x cos sin", x, cos, sin, alike=1)
-    require(x.ndim == 4 and x.shape[3] % 2 == 0, name, "x must have the axes [B, H, S, D], with an even D")
-    _, _, S, D = x.shape
+    require(len(shape := x.shape) == 4 and shape[3] % 2 == 0, name, "x must have the axes [B, H, S, D], with an even D")
+    _, _, S, D = shape
     require(S * D < 2**30, name, "one head must hold fewer than 2^30 elements")
     check_weight(name, "cos", cos, S, D // 2)
     check_weight(name, "sin", sin, S, D // 2)
@@ -101,9 +101,9 @@ def rotary_embedding(
     out = _output(x, cos, sin, interleaved)
     if out.numel():
         B, H, S, D = x.shape
-        if x.stride(3) != 1 or S * x.stride(2) >= 2**30:
-            x = x.contiguous()
-        stride_b, stride_h, stride_s, _ = x.stride()
+        stride_b, stride_h, stride_s, stride_d = x.stride()
+        if stride_d != 1 or S * stride_s >= 2**30:
+            x, stride_b, stride_h, stride_s = x.contiguous(), H * S * D, S * D, D
         gap, pairs = stride_s - D if S > 1 else 0, S * D // 2
         tunable = interleaved and not gap and x.dtype == cos.dtype
         config = config or choose_config(

@@ -129,13 +129,25 @@ def row_config(target: Target, rows: int, block: int, per_thread: int, **others:
 
 def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
     rows, width = shape.values()
-    block = max(16, power_of_two(width))
+    block, units = max(16, power_of_two(width)), target.compute_units
     if block > 16384:
-        parts = min(power_of_two(cdiv(4 * target.compute_units, rows)), block // 4096)
-        return row_config(target, 1, 4096 if parts > 1 else 8192, 16, PARTS=parts)
-    if rows < 4 * target.compute_units:  # Latency is all that counts: a thread takes one load.
-        return row_config(target, max(1, 512 // block), block, 8)
-    return row_config(target, max(1, 2048 // block), block, 32 if block >= 8192 or width < 0.8 * block else 16)
+        if 4 * rows < 5 * units:
+            return row_config(target, 1, 4096, 16, PARTS=min(power_of_two(cdiv(4 * units, rows)), block // 4096))
+        return row_config(target, 1, 16384 if block > 65536 else 8192, 16, PARTS=1)
+    height, lanes = max(1, 1024 // block), target.wave_size
+    if rows * block >= 4096 * units:
+        return row_config(target, height, block, 16 if block <= 256 else 32)
+    # Too little to fill the GPU, so latency counts: threads take less, and programs fewer rows.
+    height = max(min(height, power_of_two(cdiv(rows, units))), 8 * lanes // block)
+    return row_config(target, height, block, 8 if block <= 512 else 16 if block <= 64 * lanes else 32)
+
+
+def summing_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
+    """A kernel that only reads need not hold a row, so where rows are many it loops over a small block."""
+    rows, width = shape.values()
+    if width > 2048 and rows >= 4 * target.compute_units:
+        return row_config(target, 1, 2048, 16 if rows >= 16 * target.compute_units else 8, PARTS=1)
+    return default_config(target, shape, dtype)
 
 
 def search_space(target: Target, shape: Shape, dtype: torch.dtype) -> list[Config]:

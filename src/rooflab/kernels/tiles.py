@@ -51,32 +51,45 @@ def tile_corner(tile, M, N, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP_
 
 
 @triton.jit
-def store_tile(out_ptr, parts_ptr, slot, total, rows, cols, M, N):
+def to_load(rows, count):
+    """Which row to load for each of `rows`, and whether to.
+
+    Rows past the end wrap round, since masked loads are slower on Hopper. But where there are only a few, many loads
+    of the same ones would be slower still.
+    """
+    return rows % count, rows - tl.where(count > 64, rows.numel, 0) < count
+
+
+@triton.jit
+def store_tile(out_ptr, stride_m, stride_n, parts_ptr, slot, total, rows, cols, M, N):
     if parts_ptr is not None and slot >= 0:
         offsets = tl.arange(0, total.shape[0])[:, None] * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
-        tl.store(parts_ptr + slot * total.numel + offsets, total, mask=rows[:, None] < M)
+        tl.store(parts_ptr + slot * total.numel + offsets, total, mask=rows < M)
     else:
-        tl.store(out_ptr + (rows[:, None] * N + cols[None, :]), total, mask=(rows[:, None] < M) & (cols[None, :] < N))
+        tl.store(out_ptr + (rows * stride_m + cols * stride_n), total, mask=(rows < M) & (cols < N))
 
 
-@triton.jit(do_not_specialize=["M", "whole", "split"])
+@triton.jit(do_not_specialize=["whole", "split"])
 def add_parts_kernel(
-    out_ptr, parts_ptr, M, N, whole, split,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP_M: tl.constexpr, ROWS: tl.constexpr,
+    out_ptr, stride_m, stride_n, parts_ptr, M, N, whole, split,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP_M: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     row, col = tile_corner(whole + tl.program_id(0), M, N, BLOCK_M, BLOCK_N, GROUP_M, tl.int64)
-    rows, cols = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_N)[None, :]
-    total = tl.zeros((ROWS, BLOCK_N), tl.float32)
+    rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    cols = tl.program_id(2) * COLS + tl.arange(0, COLS)[None, :]
+    total = tl.zeros((ROWS, COLS), tl.float32)
     for part in tl.static_range(MOST_PARTS):
         offsets = ((part * tl.num_programs(0) + tl.program_id(0)) * BLOCK_M + rows) * BLOCK_N + cols
         total += tl.load(parts_ptr + offsets, mask=row + rows < tl.where(part < split, M, 0), other=0)
-    tl.store(out_ptr + (row + rows) * N + col + cols, total, mask=(row + rows < M) & (col + cols < N))
+    rows, cols = row + rows, col + cols
+    tl.store(out_ptr + (rows * stride_m + cols * stride_n), total, mask=(rows < M) & (cols < N))
 
 
 def launch_tiles(
-    kernel: Any, out: torch.Tensor, M: int, N: int, K: int, reach: int, config: Config, *arguments: Any
-) -> None:
-    """Launch a product that fills the contiguous out[M, N]. `reach` is the largest offset into an operand."""
+    kernel: Any, operands: tuple, out: torch.Tensor, strides: tuple[int, int], M: int, N: int, K: int, reach: int,
+    config: Config,
+) -> None:  # fmt: skip
+    """Launch a product that fills `out`, as [M, N] with `strides`. `reach` is the largest offset into an operand."""
     config, target = dict(config), target_of(out)
     m, n, k, split = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"], config.pop("SPLIT_K", 1)
     tiles, cut, share, parts = cdiv(M, m) * cdiv(N, n), 0, 0, None
@@ -87,21 +100,10 @@ def launch_tiles(
     whole = tiles - cut
     # 64-bit offsets cost registers, and AMD's buffer loads.
     index = tl.int32 if reach < INT32_ELEMENTS > M * N else tl.int64
-    grid = (whole + cut * split,)
-    launch(kernel, grid, *arguments, out, parts, M, N, K, whole, cut, share, K % k == 0, target.xcds, index, **config)
+    arguments = (out, *strides, parts, M, N, K, whole, cut, share, K % k == 0, target.xcds, index)
+    launch(kernel, (whole + cut * split,), *operands, *arguments, **config)
     if cut:
-        rows = min(m, cdiv(1024, n))
-        launch(
-            add_parts_kernel,
-            (cut, cdiv(min(M, m), rows)),
-            out,
-            parts,
-            M,
-            N,
-            whole,
-            split,
-            m,
-            n,
-            config["GROUP_M"],
-            rows,
-        )
+        cols = n if strides[1] == 1 else 16  # A program's stores are to be long runs in `out`.
+        rows = min(m, cdiv(1024, cols))
+        grid = (cut, cdiv(min(M, m), rows), cdiv(min(N, n), cols))
+        launch(add_parts_kernel, grid, out, *strides, parts, M, N, whole, split, m, n, config["GROUP_M"], rows, cols)
