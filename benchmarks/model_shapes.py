@@ -6,6 +6,7 @@ Token counts are drawn from the seed, evenly in their logarithm. Every answer is
 """
 
 import argparse
+import functools
 import json
 import math
 import multiprocessing
@@ -23,9 +24,12 @@ import torch
 import torch.nn.functional as F
 import triton
 
+from rooflab.backends import record_launches
+from rooflab.hardware import usable_device
 from rooflab.kernels import KERNELS, find_workload
 from rooflab.kernels.workload import Inputs, Shape, size_label
 from rooflab.measure.timing import time_contenders
+from rooflab.store.stamp import commit
 from rooflab.store.tunings import ignoring_tunings
 
 
@@ -136,11 +140,14 @@ def warm(case: Case) -> None:
 
 def measure(case: Case) -> dict[str, Any]:
     timings = time_contenders(answers(case), case.inputs, rounds=11, warm_ms=100)
+    with record_launches() as launches:
+        find_workload(case.kernel).launcher(**case.inputs())
     ours = timings.pop("rooflab").time_us
     baseline = min(timings, key=lambda name: timings[name].time_us)
     return {
         "work": case.work, "model": case.model, "kernel": case.kernel, "shape": size_label(case.shape),
         "time_us": ours, "baseline": baseline, "speedup": timings[baseline].time_us / ours,
+        "code_hash": "+".join(str(launch.code_hash) for launch in launches),
     }  # fmt: skip
 
 
@@ -149,6 +156,7 @@ def host_time(kernel: str) -> dict[str, Any]:
     workload, launches, run = find_workload(kernel), [], triton.JITFunction.run
     inputs = workload.inputs("small", "bf16", "cuda")
 
+    @functools.wraps(run)
     def record(self: Any, *arguments: Any, grid: tuple, warmup: bool, **constants: Any) -> None:
         launches.append((self, grid, arguments, constants))
         run(self, *arguments, grid=grid, warmup=warmup, **constants)
@@ -167,7 +175,7 @@ def host_time(kernel: str) -> dict[str, Any]:
     with mock.patch.object(triton.JITFunction, "run", record):
         workload.launcher(**inputs)
     positional = tuple(inputs.values())
-    pairs = [(microseconds(lambda: workload.launcher(*positional)), microseconds(bare)) for _ in range(15)]
+    pairs = [(microseconds(lambda: workload.launcher(*positional)), microseconds(bare)) for _ in range(41)]
     ours, theirs = map(statistics.median, zip(*pairs, strict=True))
     return {"work": "host", "kernel": kernel, "time_us": ours, "bare_us": theirs, "ratio": ours / theirs}
 
@@ -187,10 +195,14 @@ def main() -> None:
     cases = [case for case in draw_cases(options.seed) if case.work in works]
     with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
         pool.map(warm, cases, chunksize=1)
+        pool.close()
+        pool.join()
     with ignoring_tunings():
         rows = [measure(case) for case in cases]
         hosts = [host_time(kernel) for kernel in KERNELS if "host" in works]
-    machine = {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": triton.__version__}
+    device = usable_device(torch.cuda.current_device())
+    gpu = device.label if device else torch.cuda.get_device_name()
+    machine = {"gpu": gpu, "commit": commit(), "torch": torch.__version__, "triton": triton.__version__}
     if options.json:
         lines = ",\n".join(json.dumps(row) for row in rows + hosts)
         options.json.write_text(

@@ -3,6 +3,9 @@
 Machine code depends on Triton's version, so each version checks the results that it made.
 """
 
+import json
+from pathlib import Path
+
 import pytest
 import triton
 
@@ -11,23 +14,24 @@ from rooflab.files import bundled
 from rooflab.kernels import KERNELS, find_workload
 from rooflab.store.stored import read_result
 
-RESULTS = [read_result(path) for path in sorted((bundled("data") / "results").glob("*/kernels*.json"))]
+RESULTS = [read_result(path) for path in sorted((bundled("data") / "results").glob("*/*.json"))]
+MODEL_SHAPES = json.loads((Path(__file__).parents[2] / "benchmarks" / "model_shapes.json").read_text(encoding="utf-8"))
 
 
 def stored(kernel, table):
     return [
         row
         for result in RESULTS
-        if result.triton == triton.__version__
+        if result.triton == triton.__version__ and result.notebook == "kernels"
         for row in result.rows
         if row["table"] == table and row["kernel"] == kernel
     ]
 
 
-def code_hashes(kernel, gpu, size):
+def code_hashes(kernel, gpu, size, dtype="bf16", **options):
     """Of the first launch of each of its Triton kernels."""
     workload = find_workload(kernel)
-    launches = compile_launches(workload.launcher, gpu=gpu, **workload.inputs(size, "bf16", "meta"))
+    launches = compile_launches(workload.launcher, gpu=gpu, **workload.inputs(size, dtype, "meta"), **options)
     return {launch.kernel: launch.code_hash for launch in reversed(launches)}.values()
 
 
@@ -48,3 +52,33 @@ def test_timed_rows(kernel, usual):
         pytest.skip(f"nothing was timed with Triton {triton.__version__}")
     for row in rows:
         assert set(row["code_hash"].split("+")) >= set(code_hashes(kernel, row["gpu"], row["shape"])), row["size"]
+
+
+def timed_in_other_chapters():
+    """The rows in which a chapter timed one of the kernels beside its own."""
+    known = {"rooflab": ("reduce_by_key", {})} | {f"rooflab.ops.{name}": (name, {}) for name in KERNELS}
+    known |= {f"{each}-K": ("q8_matmul", {"variant": f"{each}_k"}) for each in ("single", "double")}
+    return [
+        pytest.param(result.triton, row, *known[row["variant"]], id=f"{result.gpu}-{result.notebook}-{row['variant']}")
+        for result in RESULTS
+        for row in result.rows
+        if row.get("time_us") and row.get("variant") in known
+    ]
+
+
+@pytest.mark.parametrize(("version", "row", "kernel", "options"), timed_in_other_chapters())
+def test_rows_of_the_other_chapters(version, row, kernel, options):
+    if version != triton.__version__:
+        pytest.skip(f"timed with Triton {version}")
+    assert set(row["code_hash"].split("+")) >= set(
+        code_hashes(kernel, row["gpu"], row["size"], row["dtype"], **options)
+    )
+
+
+@pytest.mark.parametrize("work", ["few", "many", "decode", "prefill", "rows"])
+@pytest.mark.parametrize("count", [3, pytest.param(None, marks=pytest.mark.wide)])
+def test_the_readmes_run(work, count):
+    if MODEL_SHAPES["triton"] != triton.__version__:
+        pytest.skip(f"timed with Triton {MODEL_SHAPES['triton']}")
+    for row in [row for row in MODEL_SHAPES["rows"] if row["work"] == work][:count]:
+        assert set(row["code_hash"].split("+")) == set(code_hashes(row["kernel"], MODEL_SHAPES["gpu"], row["shape"]))
