@@ -58,3 +58,8 @@ def test_summing_first_beats_atomics_and_double_k_matters_little():
     by_key, q8 = times("lane_masks", "times"), times("wmma_v2", "times")
     assert by_key["the scan above"] < by_key["rooflab"] < by_key["index_add_"] / 2.5
     assert q8["double-K"] == pytest.approx(q8["single-K"], rel=0.05)
+
+
+def test_the_kernels_that_are_wrong_on_amd_pass_on_nvidia():
+    fp8, sine, *others = (row["worst"] for row in rows("wrong_on_amd", "elsewhere"))
+    assert fp8 < 1 / 16 and sine < 1e-15 and len(others) == 2 and max(others) < 1e-6
