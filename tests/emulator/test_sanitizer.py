@@ -121,6 +121,18 @@ def test_a_fault_is_found_on_its_line_and_its_fix_is_clean(findings, kernel, rul
 
 
 @triton.jit
+def load_inside_an_atomic(x_ptr, y_ptr):
+    at = tl.arange(0, 128)
+    tl.atomic_add(y_ptr + at, tl.load(x_ptr + at), sem="relaxed")
+
+
+@pytest.mark.parametrize(("length", "rules"), [(128, []), (127, ["out-of-bounds"])])
+def test_a_load_on_the_line_of_a_packed_atomic_may_not_pass_the_end(findings, length, rules):
+    inputs = zeros(length, dtype=torch.float16), zeros(128, dtype=torch.float16)
+    assert list(findings(lambda *x: load_inside_an_atomic[(2,)](*x, num_warps=1), *inputs, arch="gfx942")) == rules
+
+
+@triton.jit
 def same_value_from_all(x_ptr, y_ptr):
     tl.store(y_ptr + tl.arange(0, 64), tl.load(x_ptr + tl.arange(0, 64)))
 

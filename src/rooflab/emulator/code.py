@@ -69,7 +69,11 @@ class Code:
         self.constants = np.frombuffer(constants, np.uint8)
         sets_mode = any(each.name.startswith(("s_setreg", "s_denorm_mode")) for each in program.instructions)
         follows_mode = sets_mode or program.descriptor["float_denorm_mode_32"] != 3
-        word_atomics = {each.place for each in self.instructions if re.search("_atomic_(cmpswap|pk_add)", each.name)}
+        calls = [(each.place, each.column) for each in self.instructions]
+        atomic = {
+            calls[at] for at, each in enumerate(self.instructions) if re.search("_atomic_(cmpswap|pk_add)", each.name)
+        }
+        word_atomics = {at for at, call in enumerate(calls) if call in atomic}
         self.context = Context(self.architecture, self.instructions, symbols, word_atomics, follows_mode)
         self.swaps = any("atomic_cmpswap" in each.name for each in self.instructions)
         self.calls_host = any(each.kind == "hidden_hostcall_buffer" for each in program.parameters)

@@ -9,7 +9,6 @@ import numpy as np
 
 from rooflab.emulator.waves import AGPR, ALL_BITS, EXEC, M0, MODE, NULL, SCC, TTMP, VCC, VGPR, Waves, select, uniform
 from rooflab.hardware.architectures import Architecture
-from rooflab.isa.places import Place
 from rooflab.isa.program import Instruction, split_operands
 
 Reader = Callable[[Waves], np.ndarray]
@@ -53,7 +52,7 @@ class Context:
     architecture: Architecture
     instructions: Sequence[Instruction]
     symbols: Mapping[str, int]
-    word_atomics: Collection[Place]  # lines that may update a narrower element through the dword that holds it
+    word_atomics: Collection[int]  # instructions of atomics that may update an element through the dword that holds it
     follows_mode: bool  # whether MODE may ever differ from IEEE arithmetic
 
 

@@ -143,7 +143,7 @@ def decode(d: Decoder) -> None:
         )
     keys = [key for key, _ in d.step.reads]
     site = _Site(d.step.index, kind, payload.size, addresses, keys, coherent)
-    if kind != "write" and d.context.instructions[d.step.index].place in d.context.word_atomics:
+    if kind != "write" and d.step.index in d.context.word_atomics:
         # The load that starts a compare-and-swap loop is part of the atomic.
         site = site._replace(slack=3 * (payload.size == 4), coherent=coherent or kind == "read")
     if atomic:
@@ -234,7 +234,7 @@ def _decode_scalar_load(d: Decoder, payload: Payload, texts: list[str], coherent
 
     # The compiler widens a scalar load to a whole dword, and one of three dwords to four.
     slack = 0 if size < 4 else 3 if size == 4 else size // 4 * (size >= 16)
-    coherent |= d.context.instructions[d.step.index].place in d.context.word_atomics
+    coherent |= d.step.index in d.context.word_atomics
     site = _Site(d.step.index, "read", size, addresses, keys, coherent, scalar=True, slack=slack)
     d.step.run = lambda waves: payload.give(waves, site.read(waves))
 

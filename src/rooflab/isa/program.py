@@ -37,6 +37,7 @@ class Instruction(NamedTuple):
     text: str
     place: Place
     loop_depth: int
+    column: int = 0  # Tells the calls on one line apart.
 
     @property
     def operands(self) -> tuple[str, ...]:
@@ -132,7 +133,7 @@ def _read_code(code: str, sources: Sources, place: Place) -> Iterator[Instructio
     by_name = {os.path.basename(file): file for file in [*files.values(), sources.compiled_from]}
     is_ptx = ".target sm_" in code
     places: dict[str, Place | None] = {}
-    depth, inline = 0, False
+    depth, column, inline = 0, 0, False
     for line in code.splitlines():
         text, _, comment = line.partition("//" if is_ptx else ";")
         text = text.strip()
@@ -144,18 +145,19 @@ def _read_code(code: str, sources: Sources, place: Place) -> Iterator[Instructio
         if label := _LABEL.match(text):
             yield label[1]
             text = text[label.end() :]
-        if text.startswith(".loc") and (at := re.match(r"\.loc\s+(\d+)\s+(\d+)", text)):
+        if text.startswith(".loc") and (at := re.match(r"\.loc\s+(\d+)\s+(\d+)\s+(\d+)", text)):
             if line not in places:
                 callers = [(by_name.get(name, ""), row) for name, row in re.findall(r"@\[ (.+?):(\d+)", comment)]
                 callers += [(files.get(n, ""), row) for n, row in re.findall(r"inlined_at (\d+) (\d+)", text)]
                 frames = [(files.get(at[1], ""), at[2]), *callers]
                 places[line] = sources.innermost(Place(file, int(row)) for file, row in frames if file)
-            place = places[line] or place
+            if known := places[line]:
+                place, column = known, int(at[3])
         elif inline and (words := text.partition("//")[0].split()):
             # Even a directive: it may stand for instructions, so the emulator must not pass over it.
-            yield Instruction(words[0].lower(), " ".join(words), place, depth)
+            yield Instruction(words[0].lower(), " ".join(words), place, depth, column)
         elif (name := _NAME.match(text)) and line[0] in " \t":
-            yield Instruction(name[1], " ".join(text.split()), place, depth)
+            yield Instruction(name[1], " ".join(text.split()), place, depth, column)
 
 
 def _read_data(code: str) -> dict[str, bytes]:
