@@ -133,6 +133,17 @@ def test_a_load_on_the_line_of_a_packed_atomic_may_not_pass_the_end(findings, le
 
 
 @triton.jit
+def add_to_the_last(x_ptr, y_ptr, n):
+    for i in range(n):
+        tl.atomic_add(y_ptr + n - 1, tl.load(x_ptr + i), sem="relaxed")
+
+
+def test_a_compare_and_swap_loop_may_read_the_whole_dword_of_the_last_element(findings):
+    inputs = zeros(37, dtype=torch.float16), zeros(37, dtype=torch.float16)
+    assert findings(lambda *x: add_to_the_last[(2,)](*x, 37, num_warps=1), *inputs, arch="gfx1100") == {}
+
+
+@triton.jit
 def same_value_from_all(x_ptr, y_ptr):
     tl.store(y_ptr + tl.arange(0, 64), tl.load(x_ptr + tl.arange(0, 64)))
 

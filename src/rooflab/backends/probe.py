@@ -83,7 +83,7 @@ class Probe:
                 return
             trips[index] += 1
             if trips[index] == self.trip + 1:
-                _, text, place, _ = launch.instructions[index]
+                _, text, place, *_ = launch.instructions[index]
                 active = np.broadcast_to(True if waves.active is None else waves.active, waves.shape)[where]
                 operands = [Operand(name, False, _read(waves, keys, where)) for name, keys in _named(text)]
                 started[index] = Execution(text, place, source_of(launch, place), active, operands)

@@ -4,7 +4,7 @@ import functools
 import re
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from rooflab.emulator.operands import Context, Decoder, Step, Unsupported
 from rooflab.emulator.waves import KNOWN, MODE, Waves
 from rooflab.hardware.architectures import architecture_of_target
 from rooflab.isa.places import Place
-from rooflab.isa.program import Program
+from rooflab.isa.program import Instruction, Program
 
 # Instructions that steer the scheduler, the caches or hazards of timing, and change no value.
 _HINTS = re.compile(
@@ -56,6 +56,23 @@ class Block:
         return [(step.index, step.run) for step in self.steps if step.run and step is not self.control]
 
 
+def _word_atomics(instructions: Sequence[Instruction]) -> set[int]:
+    """The compare-and-swaps and packed atomics, with the loads that start their loops.
+
+    Such a load has its atomic's line, and its column too unless it has inherited another's: then it has its address.
+    """
+    atomics = defaultdict(list)
+    for each in instructions:
+        if re.search("_atomic_(cmpswap|pk_add)", each.name):
+            atomics[each.place].append(each)
+
+    def belongs(each: Instruction, atomic: Instruction) -> bool:
+        address = {operand for operand in each.operands[1:] if operand[0] in "sv"}
+        return each.column == atomic.column or address <= set(atomic.operands)
+
+    return {at for at, each in enumerate(instructions) if any(belongs(each, one) for one in atomics[each.place])}
+
+
 class Code:
     """An instruction's address is its index. `memo` keeps what observers work out about the code, between launches."""
 
@@ -69,11 +86,7 @@ class Code:
         self.constants = np.frombuffer(constants, np.uint8)
         sets_mode = any(each.name.startswith(("s_setreg", "s_denorm_mode")) for each in program.instructions)
         follows_mode = sets_mode or program.descriptor["float_denorm_mode_32"] != 3
-        calls = [(each.place, each.column) for each in self.instructions]
-        atomic = {
-            calls[at] for at, each in enumerate(self.instructions) if re.search("_atomic_(cmpswap|pk_add)", each.name)
-        }
-        word_atomics = {at for at, call in enumerate(calls) if call in atomic}
+        word_atomics = _word_atomics(self.instructions)
         self.context = Context(self.architecture, self.instructions, symbols, word_atomics, follows_mode)
         self.swaps = any("atomic_cmpswap" in each.name for each in self.instructions)
         self.calls_host = any(each.kind == "hidden_hostcall_buffer" for each in program.parameters)
