@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 
@@ -82,6 +83,7 @@ def test_only_a_launch_that_triton_would_compile_alike_goes_straight_to_the_comp
     kernel.run.assert_called_once_with(memory, 16, grid=(3,), warmup=False, enable_fp_fusion=True, BLOCK=8, num_warps=1)
     compiled.__getitem__.assert_called_once_with((3, 1, 1))
     compiled[3, 1, 1].assert_called_once_with(memory.data_ptr(), 16, 8, 4, stream=7)
+    launch(kernel, (3,), memory, numpy.str_("gelu"))  # No plain type, yet no tensor either.
     larger = torch.empty(256)
     same_alignment = larger[(memory.data_ptr() - larger.data_ptr()) % 256 // 4 :]
     for x, N, warps in (

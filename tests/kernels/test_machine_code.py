@@ -57,3 +57,21 @@ def test_clean_at_the_sizes_that_take_another_path(name, size, target):
 def test_q8_picks_its_variant_by_architecture(target, instruction, double_k):
     launch = compiled("q8_matmul", target)[0]
     assert launch.count(instruction) and launch.config["DOUBLE_K"] == double_k
+
+
+@pytest.mark.parametrize(
+    ("gpu", "name", "size"),
+    [("t4", "flash_attention", "B=1,H=8,S=2500,D=128"), ("b200", "q8_matmul", "T=300,N=4096,K=4096")],
+)
+def test_defaults_compile_and_fit_on_turing_and_blackwell(gpu, name, size):
+    launches = compiled(name, gpu, size, "fp16")
+    assert [each.message for launch in launches for each in launch.findings if each.severity == "error"] == []
+
+
+def test_hopper_does_not_spill_for_an_unaligned_head():
+    assert compiled("flash_attention", "h100-sxm", "B=1,H=8,S=2500,D=40")[0].spills == 0
+
+
+def test_many_queries_over_few_keys_stay_within_32_bit_program_numbers():
+    launch = compiled("flash_attention", "gfx942", "B=1,H=2,S=4194304,SK=1,D=16", causal=False)[0]
+    assert [each.message for each in launch.findings if each.severity == "error"] == []

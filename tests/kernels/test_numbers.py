@@ -171,6 +171,17 @@ def test_matmul_with_the_tokens_on_the_right(size, split):
     assert_right("matmul", draw("matmul", size), config=tile_config(16, 64, 32, 4, 1, SPLIT_K=split))
 
 
+def test_a_split_tile_of_fewer_than_16_tokens():
+    assert_right("matmul", draw("matmul", "M=20,N=128,K=64"), config=tile_config(8, 64, 32, 1, 1, SPLIT_K=2))
+
+
+@pytest.mark.parametrize("launches", ["gfx1100"], indirect=True)
+def test_narrow_loads_do_not_race_on_rdna3():
+    A, B = draw("matmul", "M=3,N=64,K=4096", "bf16").values()
+    assert_right("matmul", {"A": A[:, ::2], "B": B[:2048, ::2]})
+    assert_right("matmul", draw("matmul", "M=3,N=17,K=2049", "bf16"), config=tile_config(16, 32, 128, 2, 2))
+
+
 @pytest.mark.parametrize("split", [1, 3])
 def test_q8_with_the_weights_on_the_left(split):
     config = tile_config(32, 64, 64, 4, 1, SPLIT_K=split, WEIGHTS_LEFT=True)

@@ -64,9 +64,13 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
         if kind == "hopper":
             return _decode_on_hopper(target, shape)
         return _filling(target, shape, (16, _DECODE[kind][size], 4, 1), 4)
+    if not target.is_amd and target.architecture.lds_bytes <= 2**16:  # Turing.
+        return _filling(target, shape, (32, 16, 4, 1), 1)
     if kind == "hopper" and (size == 0 or (size == 1 and shape.get("SK", shape["S"]) > 2048)):
         # With fewer registers an SM holds 16 warps, and one program's softmax hides behind another's products.
-        return _filling(target, shape, (128, 64, 8, 2) if size else (64, 64, 4, 3), 1) | {"maxnreg": 128}
+        # The narrow loads of an unaligned head need more registers, and would spill.
+        limit = {} if shape["D"] % 16 else {"maxnreg": 128}
+        return _filling(target, shape, (128, 64, 8, 2) if size else (64, 64, 4, 3), 1) | limit
     return _filling(target, shape, _PREFILL[kind][size], 1)
 
 

@@ -175,9 +175,10 @@ def flash_attention(
     config = dict(config)
     split, block_d = config.pop("SPLIT_KEYS", 1), max(16, power_of_two(D))
     parts = out if split == 1 else out.new_empty(B * H * S * split * (block_d + 16), dtype=torch.float32)
+    together = min(8 * max(1, 2**19 // (SK * D)), B * HKV)
     launch(
         attention_kernel, (B * HKV * cdiv(S * H // HKV, config["BLOCK_M"]), split),
-        Q, K, V, parts, B * HKV, 8 * max(1, 2**19 // (SK * D)), S, SK, scale * math.log2(math.e),
+        Q, K, V, parts, B * HKV, together, S, SK, scale * math.log2(math.e),
         *Q.stride()[:3], *K.stride()[:3], *V.stride()[:3], HKV, H // HKV, D, block_d, bool(causal), split > 1, **config,
     )  # fmt: skip
     if split > 1:

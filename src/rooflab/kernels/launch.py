@@ -131,7 +131,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
         return
     values, traits, index = list(arguments), list(arguments), arguments[0].get_device()
     for at, each in enumerate(arguments):
-        if type(each) not in _NO_TENSORS:
+        if type(each) not in _NO_TENSORS and isinstance(each, torch.Tensor):  # The first test is the quicker.
             values[at] = each.data_ptr()
             traits[at] = each.dtype, values[at] % 256, torch.version.hip and each.untyped_storage().nbytes()
     key = (kernel.fn, index, grid, *traits, *constants, *constants.values())

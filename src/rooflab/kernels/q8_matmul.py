@@ -123,7 +123,8 @@ def q8_matmul_kernel(
 
 
 def _candidates(target: Target, shape: Shape) -> list[Config]:
-    order = {"WEIGHTS_LEFT": True} if family(target) == "hopper" else {}
+    # Not for all of Hopper's family: Triton 3.6 crashes on it when compiling for Blackwell.
+    order = {"WEIGHTS_LEFT": True} if target.architecture.matrix == "wgmma" else {}
     tiles = [tile | order for tile in fitted(target, _TILES[family(target)], shape["T"])]
     return with_splits(target, tiles, shape["T"], shape["N"], shape["K"], fills=(1, 2, 4))
 

@@ -108,6 +108,4 @@ def quickest(target: Target, configs: list[Config], M: int, N: int, K: int, cost
         adding = launch + part * min(m, M) * n * cut * split / units if split > 1 else 0
         return depth * (m * n + load * (m + n)) + waits + adding
 
-    # In RDNA3's pipelined loop over unaligned rows, Triton 3.9 waits for its LDS stores only after the barrier: a race.
-    unpipelined = {"num_stages": 1} if family(target) == "gfx11" and (N % 16 or K % 16) else {}
-    return min(configs, key=cost) | unpipelined
+    return min(configs, key=cost)

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rooflab.kernels.launch import cdiv, launch, target_of
+from rooflab.kernels.launch import cdiv, family, launch, target_of
 from rooflab.kernels.workload import Config
 
 INT32_ELEMENTS = 2**31 - 2**20  # Leaves room for a tile that hangs over the end.
@@ -85,12 +85,21 @@ def add_parts_kernel(
     tl.store(out_ptr + (rows * stride_m + cols * stride_n), total, mask=(rows < M) & (cols < N))
 
 
+def _is_aligned(x: torch.Tensor) -> bool:
+    """Whether the compiler can tell that `x` is made of contiguous runs that start and end on 16 bytes."""
+    steps = [length if stride == 1 else stride for length, stride in zip(x.shape, x.stride(), strict=True)]
+    return 1 in x.stride() and not any(each % 16 for each in (x.data_ptr(), *steps))
+
+
 def launch_tiles(
     kernel: Any, operands: tuple, out: torch.Tensor, strides: tuple[int, int], M: int, N: int, K: int, reach: int,
     config: Config,
 ) -> None:  # fmt: skip
     """Launch a product that fills `out`, as [M, N] with `strides`. `reach` is the largest offset into an operand."""
     config, target = dict(config), target_of(out)
+    # In RDNA3's pipelined loop of narrow loads, Triton 3.9 waits for its LDS stores only after the barrier: a race.
+    if family(target) == "gfx11" and not all(_is_aligned(each) for each in operands if torch.is_tensor(each)):
+        config["num_stages"] = 1
     m, n, k, split = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"], config.pop("SPLIT_K", 1)
     tiles, cut, share, parts = cdiv(M, m) * cdiv(N, n), 0, 0, None
     if split > 1 and (cut := tiles % target.multiprocessors):
@@ -103,7 +112,7 @@ def launch_tiles(
     arguments = (out, *strides, parts, M, N, K, whole, cut, share, K % k == 0, target.xcds, index)
     launch(kernel, (whole + cut * split,), *operands, *arguments, **config)
     if cut:
-        cols = n if strides[1] == 1 else 16  # A program's stores are to be long runs in `out`.
+        cols = n if strides[1] == 1 else min(n, 16)  # A program's stores are to be long runs in `out`.
         rows = min(m, cdiv(1024, cols))
         grid = (cut, cdiv(min(M, m), rows), cdiv(min(N, n), cols))
         launch(add_parts_kernel, grid, out, *strides, parts, M, N, whole, split, m, n, config["GROUP_M"], rows, cols)
