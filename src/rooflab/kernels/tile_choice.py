@@ -47,8 +47,8 @@ class Costs(NamedTuple):
 
 _COSTS = {
     "hopper": Costs(55, 4e4, 4.4e6, 12e6, 1400),
-    "cdna": Costs(16, 3.5e5, 3e5, 8e6, 300),
-    "cdna4": Costs(67, 5e5, 5e5, 40e6, 900),
+    "cdna": Costs(11, 5.7e5, 3e5, 6.3e6, 900),
+    "cdna4": Costs(130, 7.5e5, 5e5, 50e6, 1200),
     "gfx11": Costs(33, 3e5, 5e5, 9e6, 2400),
     "other": Costs(22, 4e5, 5e5, 8e6, 500),
 }
