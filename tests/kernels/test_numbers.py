@@ -116,6 +116,15 @@ def test_split_keys_of_which_a_query_sees_none():
     assert_right("flash_attention", draw("flash_attention", "B=1,H=2,S=50,SK=60,D=32"), config=config)
 
 
+@pytest.mark.parametrize("launches", ["gfx90a"], indirect=True)
+def test_many_small_fp16_weights_count_on_cdna2():
+    """The first key outweighs each other by e¹⁰, which is past fp16's normal range."""
+    Q, K, V = (each.zero_() for each in draw("flash_attention", "B=1,H=1,S=1,SK=1000,D=16").values())
+    Q[..., 0], K[:, :, 0, 0], V[:, :, 1:] = 1, 10, 1
+    config = {"BLOCK_M": 16, "BLOCK_N": 64, "num_warps": 4, "num_stages": 1}
+    assert_right("flash_attention", {"Q": Q, "K": K, "V": V, "sm_scale": 1.0}, config=config)
+
+
 def test_rotary_pairs_halves_as_llama_does():
     x, cos, sin = draw("rotary_embedding", "B=2,H=3,S=9,D=96", "fp32").values()
     x = x.transpose(1, 2).contiguous().transpose(1, 2)

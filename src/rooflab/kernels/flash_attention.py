@@ -84,7 +84,9 @@ def attention_kernel(
         if first + BLOCK_N > seen_by_all:
             scores = tl.where(keys[None, :] <= last_key - first, scores, -float("inf"))
         # `scale` includes log2(e), so that each weight is one fused multiply-add and one exp2.
-        higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+        top = tl.max(scores, 1) * scale
+        # CDNA2's MFMA flushes fp16's subnormals. Weights of up to 2¹⁰ keep the small ones clear of that.
+        higher = tl.maximum(peak, top - 10 if q.dtype == tl.float16 else top)
         p, shrink = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
         peak, weight = higher, weight * shrink + tl.sum(p, 1)
         v = tl.load(v_ptr + first * stride_vs + (keys[:, None] * stride_vs + dims), mask=exists, other=0)
