@@ -54,12 +54,12 @@ def test_three_of_five_changes_help_and_only_softmax_beats_pytorch(kernel, last,
     assert (us["starter"] > 1.05 * us[last], us[last] < strongest) == (helped, beats_pytorch)
 
 
-def test_summing_first_beats_atomics_and_double_k_matters_little():
+def test_summing_first_beats_atomics_and_double_k_only_costs():
     by_key, q8 = times("lane_masks", "times"), times("wmma_v2", "times")
     assert by_key["the scan above"] < by_key["rooflab"] < by_key["index_add_"] / 2.5
-    assert q8["double-K"] == pytest.approx(q8["single-K"], rel=0.05)
+    assert q8["double-K"] > 1.2 * q8["single-K"]
 
 
-def test_the_kernels_that_are_wrong_on_amd_pass_on_nvidia():
-    fp8, sine, *others = (row["worst"] for row in rows("wrong_on_amd", "elsewhere"))
-    assert fp8 < 1 / 16 and sine < 1e-15 and len(others) == 2 and max(others) < 1e-6
+def test_of_the_kernels_that_are_wrong_on_amd_only_the_race_shows_on_nvidia():
+    fp8, sine, race, overrun = (row["worst"] for row in rows("wrong_on_amd", "elsewhere"))
+    assert fp8 < 1 / 16 and sine < 1e-15 and overrun < 1e-6 and race > 0.1

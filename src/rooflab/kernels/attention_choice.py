@@ -15,7 +15,7 @@ _PREFILL = {
     "other": ((128, 32, 4, 1), (128, 32, 8, 1), (64, 32, 8, 1)),
 }
 # BLOCK_N when decoding, for the same head sizes.
-_DECODE = {"cdna": (64, 64, 64), "cdna4": (64, 64, 64), "gfx11": (64, 32, 16), "other": (64, 64, 32)}
+_DECODE = {"cdna": (64, 64, 64), "cdna4": (64, 64, 64), "gfx11": (128, 32, 16), "other": (64, 64, 32)}
 _MOST_SPLITS = 64
 
 

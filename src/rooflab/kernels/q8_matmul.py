@@ -138,7 +138,9 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
 def search_space(target: Target, shape: Shape, dtype: torch.dtype) -> list[Config]:
     if shape["T"] == 1:
         return combinations(ROWS=(2, 4, 8), HALVES=(64, 128, 256), num_warps=(1, 2, 4))
-    return with_matrix_options(target, _candidates(target, shape))
+    configs = _candidates(target, shape)
+    transposed = [config | {"WEIGHTS_LEFT": True} for config in configs if target.is_amd]
+    return with_matrix_options(target, configs) + transposed
 
 
 def _output(x: torch.Tensor, quants: torch.Tensor, scales: torch.Tensor, variant: str) -> torch.Tensor:

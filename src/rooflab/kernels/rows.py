@@ -132,7 +132,9 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
     block, units = max(16, power_of_two(width)), target.compute_units
     if block > 16384:
         if 4 * rows < 5 * units:
-            return row_config(target, 1, 4096, 16, PARTS=min(power_of_two(cdiv(4 * units, rows)), block // 4096))
+            piece, per_thread = (2048, 8) if target.architecture.is_cdna else (4096, 16)
+            parts = min(power_of_two(cdiv(4 * units, rows)), block // piece)
+            return row_config(target, 1, piece, per_thread, PARTS=parts)
         return row_config(target, 1, 16384 if block > 65536 else 8192, 16, PARTS=1)
     height, lanes = max(1, 1024 // block), target.wave_size
     if rows * block >= 4096 * units:
