@@ -9,7 +9,7 @@ from rooflab.kernels.workload import Config, Shape
 # BLOCK_M, BLOCK_N, warps and stages, for head sizes up to 64, 128 and 256.
 _PREFILL = {
     "hopper": ((64, 64, 4, 3), (64, 64, 4, 3), (128, 64, 8, 2)),
-    "cdna": ((64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1)),
+    "cdna": ((64, 64, 4, 1), (128, 64, 4, 1), (64, 64, 4, 1)),
     "cdna4": ((64, 64, 4, 2), (128, 32, 4, 2), (64, 64, 4, 1)),
     "gfx11": ((64, 32, 4, 1), (128, 16, 8, 1), (32, 16, 8, 1)),
     "other": ((128, 32, 4, 1), (128, 32, 8, 1), (64, 32, 8, 1)),
@@ -71,7 +71,8 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
         # The narrow loads of an unaligned head need more registers, and would spill.
         limit = {} if shape["D"] % 16 else {"maxnreg": 128}
         return _filling(target, shape, (128, 64, 8, 2) if size else (64, 64, 4, 3), 1) | limit
-    return _filling(target, shape, _PREFILL[kind][size], 1)
+    wider_reads = {"kpack": 2} if kind == "cdna" and size == 1 and target.architecture.kpack else {}
+    return _filling(target, shape, _PREFILL[kind][size], 1) | wider_reads
 
 
 def search_space(target: Target, shape: Shape, dtype: torch.dtype) -> list[Config]:

@@ -138,7 +138,8 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
         return row_config(target, 1, 16384 if block > 65536 else 8192, 16, PARTS=1)
     height, lanes = max(1, 1024 // block), target.wave_size
     if rows * block >= 4096 * units:
-        return row_config(target, height, block, 16 if block <= 256 else 32)
+        most = 64 if target.is_amd and block == 8192 and dtype.itemsize == 2 else 32
+        return row_config(target, height, block, 16 if block <= 256 else most)
     # Too little to fill the GPU, so latency counts: threads take less, and programs fewer rows.
     height = max(min(height, power_of_two(cdiv(rows, units))), 8 * lanes // block)
     return row_config(target, height, block, 8 if block <= 512 else 16 if block <= 64 * lanes else 32)
