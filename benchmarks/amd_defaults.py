@@ -30,7 +30,9 @@ def examine(case: Case, target: str, config: Config | None = None) -> tuple[floa
     faults += ["spills" for launch in launches if launch.spills]
     faults += ["slow matrix instruction" for launch in launches if launch.full_rate is False]
     faults += ["narrow loads"] if launches[0].load_bits != 128 else []
-    return prediction(launches).get("predicted_us", math.inf), faults
+    predicted_us = prediction(launches).get("predicted_us")
+    # Only a dry run that reached its end gives a prediction, and only then has the sanitizer seen the whole path.
+    return (predicted_us, faults) if predicted_us else (math.inf, [*faults, "no whole dry run"])
 
 
 def judge(job: tuple[Case, str, bool]) -> tuple[list[str], float | None]:
