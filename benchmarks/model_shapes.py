@@ -24,11 +24,11 @@ import torch
 import torch.nn.functional as F
 import triton
 
-from rooflab.backends import record_launches
 from rooflab.hardware import usable_device
 from rooflab.kernels import KERNELS, find_workload
 from rooflab.kernels.workload import Inputs, Shape, size_label
 from rooflab.measure.timing import time_contenders
+from rooflab.measure.trace import trace_of
 from rooflab.store.stamp import commit
 from rooflab.store.tunings import ignoring_tunings
 
@@ -139,15 +139,14 @@ def warm(case: Case) -> None:
 
 
 def measure(case: Case) -> dict[str, Any]:
-    timings = time_contenders(answers(case), case.inputs, rounds=11, warm_ms=100)
-    with record_launches() as launches:
-        find_workload(case.kernel).launcher(**case.inputs())
+    contenders = answers(case)
+    timings = time_contenders(contenders, case.inputs, rounds=11, warm_ms=100)
     ours = timings.pop("rooflab").time_us
     baseline = min(timings, key=lambda name: timings[name].time_us)
     return {
         "work": case.work, "model": case.model, "kernel": case.kernel, "shape": size_label(case.shape),
         "time_us": ours, "baseline": baseline, "speedup": timings[baseline].time_us / ours,
-        "code_hash": "+".join(str(launch.code_hash) for launch in launches),
+        "code_hash": trace_of(contenders["rooflab"], case.inputs()).code_hash,
     }  # fmt: skip
 
 

@@ -70,7 +70,7 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
         # With fewer registers an SM holds 16 warps, and one program's softmax hides behind another's products.
         # The narrow loads of an unaligned head need more registers, and would spill.
         limit = {} if shape["D"] % 16 else {"maxnreg": 128}
-        return _filling(target, shape, (128, 64, 8, 2) if size else (64, 64, 4, 3), 1) | limit
+        return _filling(target, shape, (128, 64, 8, 2) if size else _PREFILL[kind][size], 1) | limit
     wider_reads = {"kpack": 2} if kind == "cdna" and size == 1 and target.architecture.kpack else {}
     return _filling(target, shape, _PREFILL[kind][size], 1) | wider_reads
 
