@@ -28,11 +28,14 @@ def stored(kernel, table):
     ]
 
 
-def code_hashes(kernel, gpu, size, dtype="bf16", **options):
-    """Of the first launch of each of its Triton kernels."""
+def launches_of(kernel, gpu, size, dtype="bf16", **options):
     workload = find_workload(kernel)
-    launches = compile_launches(workload.launcher, gpu=gpu, **workload.inputs(size, dtype, "meta"), **options)
-    return {launch.kernel: launch.code_hash for launch in reversed(launches)}.values()
+    return compile_launches(workload.launcher, gpu=gpu, **workload.inputs(size, dtype, "meta"), **options)
+
+
+def code_hashes(*case, **options):
+    """Of the first launch of each of its Triton kernels."""
+    return {launch.kernel: launch.code_hash for launch in reversed(launches_of(*case, **options))}.values()
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -82,4 +85,5 @@ def test_the_readmes_run(work, count):
     if MODEL_SHAPES["triton"] != triton.__version__:
         pytest.skip(f"timed with Triton {MODEL_SHAPES['triton']}")
     for row in [row for row in MODEL_SHAPES["rows"] if row["work"] == work][:count]:
-        assert set(row["code_hash"].split("+")) == set(code_hashes(row["kernel"], MODEL_SHAPES["gpu"], row["shape"]))
+        launches = launches_of(row["kernel"], MODEL_SHAPES["gpu"], row["shape"])
+        assert row["code_hash"].split("+") == [launch.code_hash for launch in launches], row["shape"]
