@@ -85,7 +85,7 @@ def gpus_named(names: str | Gpu | Sequence[str | Gpu] | None, settings: runs.Set
 
 def function_job(fn: Callable[..., object], arguments: Any, settings: runs.Settings, copied: bool) -> runs.Job:
     require_triton()
-    from rooflab.backends.tensors import each_tensor, tensors_in, to_meta
+    from rooflab.frontends.torch.tensors import each_tensor, tensors_in, to_meta
 
     if not settings.emulate:
         arguments = to_meta(arguments)

@@ -1,8 +1,6 @@
-"""The emulator as a device: torch's tensors in its memory, a call as its dispatch, and its outcome as findings."""
+"""The emulator as a device: a call as its dispatch, and its outcome as findings."""
 
-import ctypes
 import struct
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -11,18 +9,14 @@ import numpy as np
 import torch
 
 from rooflab import emulator, predict
-from rooflab.backends.call import Call, tensor_of
 from rooflab.backends.probe import Probe
-from rooflab.emulator import Dispatch, Memory, Pointer
+from rooflab.emulator import Dispatch, Pointer
+from rooflab.frontends.torch.addresses import TensorMemory
+from rooflab.frontends.triton.call import Call, tensor_of
 from rooflab.hardware import Gpu
 from rooflab.hardware.target import Target
 from rooflab.isa.findings import residency
 from rooflab.isa.launch import Launch
-
-
-def _bytes_of(storage: Any) -> np.ndarray:
-    """A writable view of a CPU storage, which does not keep it alive."""
-    return np.frombuffer((ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr()), np.uint8)
 
 
 def _flatten(name: str, kind: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
@@ -49,28 +43,12 @@ def _packed(kind: str, value: Any, size: int) -> bytes:
 
 
 class Device:
-    """Gives each storage an address in the emulator's memory, for as long as the storage lives."""
+    """Runs calls on the emulator. With `limited` false, a launch may take any time."""
 
-    def __init__(self, gpu: Gpu, dry: bool) -> None:
-        self._gpu, self._dry = gpu, dry
-        self.memory = Memory()
+    def __init__(self, gpu: Gpu, tensors: TensorMemory, limited: bool = True) -> None:
+        self._gpu, self._dry, self._limited = gpu, tensors.dry, limited
+        self.memory, self.address = tensors.memory, tensors.address
         self.probe: Probe | None = None
-        self._places: weakref.WeakKeyDictionary[Any, tuple[Any, int, weakref.finalize]] = weakref.WeakKeyDictionary()
-
-    def address(self, tensor: torch.Tensor) -> int:
-        """What `data_ptr()` gives on the absent GPU, so that a table of pointers works."""
-        storage = tensor.untyped_storage()
-        if not storage.nbytes():
-            return 0
-        extent = storage.data_ptr(), storage.nbytes()
-        known = self._places.get(storage)
-        if known is None or known[0] != extent:
-            if known:
-                known[2]()  # It was resized.
-            allocation = self.memory.allocate(storage.nbytes(), None if self._dry else _bytes_of(storage))
-            known = extent, allocation.address, weakref.finalize(storage, self.memory.free, allocation)
-            self._places[storage] = known
-        return known[1] + int(tensor.storage_offset()) * tensor.element_size()
 
     def _arguments(self, call: Call, binary: Any, launch: Launch, scratch: torch.Tensor) -> Iterator[Pointer | bytes]:
         kinds = {str(name): kind for name, kind in binary.src.signature.items()}

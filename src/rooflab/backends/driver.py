@@ -17,9 +17,9 @@ from types import SimpleNamespace
 from typing import IO, Any, NoReturn
 from unittest import mock
 
-from rooflab.backends.call import Call, plain
-from rooflab.backends.compile_errors import place_of
 from rooflab.errors import RooflabError, machine_error
+from rooflab.frontends.triton.call import Call, plain
+from rooflab.frontends.triton.compile_errors import place_of
 from rooflab.hardware import AMD_TARGETS, Gpu, find_architecture
 from rooflab.hardware.occupancy import MAX_THREADS
 from rooflab.hardware.target import TESTED_TRITON, Target, interpreting, launching_for, require_triton
@@ -52,9 +52,10 @@ class Backend:
 
     def __init__(self, gpu: Gpu, keep: Keep, tell: Tell, dry: bool) -> None:
         from rooflab.backends.device import Device
+        from rooflab.frontends.torch.addresses import TensorMemory
 
         self.gpu, self.target, self.keep, self.tell = gpu, Target.of(gpu), keep, tell
-        self.device = Device(gpu, dry)
+        self.device = Device(gpu, TensorMemory(dry))
         self.fault: Exception | None = None
 
     def launch(self, call: Call) -> Any:

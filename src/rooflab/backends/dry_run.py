@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import replace
 from typing import IO, Any
 
-from rooflab.backends.call import Call, compiler_output
 from rooflab.backends.driver import Backend, Keep, MissingTarget, Progress, Tell, ignore, is_emulated, launching_on
+from rooflab.frontends.triton.call import Call, compiler_output
 from rooflab.hardware import Gpu, example_gpu
 from rooflab.isa.launch import Launch
 from rooflab.process import Copies, Died
@@ -104,8 +104,8 @@ def dry(
     gpu: str | Gpu, keep: Keep, tell: Tell = ignore, copies: Copies | None = None, kernels: Collection[str] = ()
 ) -> Iterator[None]:
     """Within, torch and Triton see `gpu`, whose tensors hold no memory, and `keep` gets each launch."""
-    from rooflab.backends.cuda import absent_cuda
-    from rooflab.backends.placeholders import HollowTensors
+    from rooflab.frontends.torch.cuda import absent_cuda
+    from rooflab.frontends.torch.placeholders import HollowTensors
 
     backend = DryRun(example_gpu(gpu), keep, tell, copies, kernels)
     tell_once = functools.cache(lambda place: tell(("placeholder", place)))
@@ -128,7 +128,7 @@ def compile_launches(fn: Callable[..., object], /, *args: Any, gpu: str | Gpu, *
 
     A launch that does not compile comes back with its `error` set. What `fn` itself raises is passed on.
     """
-    from rooflab.backends.tensors import to_meta
+    from rooflab.frontends.torch.tensors import to_meta
 
     kept: list[Launch] = []
     with launching_on(DryRun(example_gpu(gpu), kept.append)):

@@ -8,10 +8,11 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rooflab.backends.call import Call, compiler_output
 from rooflab.backends.driver import Backend, Keep, Tell, check_limits, ignore, is_emulated, launching_on
+from rooflab.backends.dry_run import DryRun
 from rooflab.backends.probe import Probe
 from rooflab.errors import RooflabError
+from rooflab.frontends.triton.call import Call, compiler_output
 from rooflab.hardware import AMD_TARGETS, Gpu, example_gpu
 from rooflab.isa.launch import Launch
 from rooflab.user_code import calling_line
@@ -87,7 +88,7 @@ class Emulation(Backend):
     def _check_length(self, call: Call, binary: Any, launch: Launch) -> None:
         """A dry run counts what the launch would take, where that is a small part of the time to run it."""
         if math.prod(call.grid or ()) * binary.metadata.num_warps * len(launch.instructions) > MAX_INSTRUCTIONS / 100:
-            counters = type(self.device)(self.gpu, dry=True).run(call, binary, launch).counters
+            counters = DryRun(self.gpu, self.keep).device.run(call, binary, launch).counters
             if counters and (count := sum(counters["instructions"].values())) > MAX_INSTRUCTIONS:
                 self.refuse(
                     f"{call.name} would execute {count:.2g} instructions, too many to emulate (the limit is "
@@ -99,7 +100,7 @@ class Emulation(Backend):
         from triton.compiler.errors import CompileTimeAssertionFailure
         from triton.runtime.errors import OutOfResources
 
-        from rooflab.backends.values import Contents
+        from rooflab.frontends.torch.values import Contents
 
         keep, kept, before = self.keep, list[Launch](), Contents()
         chosen: tuple[int, Any, Launch, Contents] | None = None
@@ -148,8 +149,8 @@ def emulated(
 
     Tensors on that GPU are CPU tensors underneath. Those that were made beforehand count as on it.
     """
-    from rooflab.backends.cuda import absent_cuda
-    from rooflab.backends.values import RealTensors
+    from rooflab.frontends.torch.cuda import absent_cuda
+    from rooflab.frontends.torch.values import RealTensors
 
     backend = Emulation(example_gpu(gpu), keep, tell, all_configs)
     tensors = RealTensors(backend.device.address, backend.refuse)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
-from rooflab.backends.call import Call
+from rooflab.frontends.triton.call import Call
 from rooflab.hardware import usable_device
 from rooflab.hardware.target import current_target, require_triton, standing_in
 from rooflab.isa.launch import Launch

@@ -149,7 +149,7 @@ def _for_each_gpu(job: Job, gpus: Sequence[Gpu], settings: Settings, timeout_s: 
     gc.disable()  # The collector would take a third of the time of these imports.
     require_triton()
     with dry(gpus[0], lambda launch: None):
-        import rooflab.backends.values  # noqa: F401
+        import rooflab.frontends.torch.values  # noqa: F401
     gc.freeze()
     gc.enable()
     for gpu in gpus:

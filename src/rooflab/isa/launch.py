@@ -24,6 +24,7 @@ RULES = {
     "configs-disagree": ("error", "porting.md#the-numbers-are-wrong"),
     "unsupported-instruction": ("error", "playbook.md#without-the-card"),
     "regression": ("warning", "playbook.md#without-the-card"),
+    "tuning-side-effect": ("warning", "porting.md#the-numbers-are-wrong"),
     "outside-view": ("warning", "porting.md#the-numbers-are-wrong"),
     "fp8-range": ("warning", "{family}.md#fp8"),
     "fp32-dot": ("warning", "{family}.md#matrix-cores"),
@@ -136,6 +137,7 @@ class Launch:
     counters: dict[str, Any] | None = None
     counters_by_line: tuple[dict[str, Any], ...] = ()
     unchecked: tuple[dict[str, Any], ...] = ()
+    programs_checked: int = 0
     floor_us: float | None = None
     predicted_us: float | None = None
     predicted_warm_us: float | None = None

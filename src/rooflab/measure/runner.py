@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from rooflab.backends import emulated
 from rooflab.backends.emulation import check_emulated
-from rooflab.backends.tensors import size_of
 from rooflab.errors import RooflabError
+from rooflab.frontends.torch.tensors import size_of
 from rooflab.hardware import Device, Gpu, example_gpu, usable_device
 from rooflab.isa.launch import Finding, Launch
 from rooflab.process import send

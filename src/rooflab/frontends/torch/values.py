@@ -10,8 +10,8 @@ import psutil
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rooflab.backends.call import Call
-from rooflab.backends.tensors import CPU, EMPTY, SIZED, GpuTensors, Operators, each_tensor, size_of, tensors_in
+from rooflab.frontends.torch.tensors import CPU, EMPTY, SIZED, GpuTensors, Operators, each_tensor, size_of, tensors_in
+from rooflab.frontends.triton.call import Call
 
 # Beside the tensors there must be room for the sanitizer's records, and for the script's reference.
 SHARE_OF_MEMORY = 0.25

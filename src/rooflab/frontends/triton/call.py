@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from rooflab.backends.compile_errors import explain, place_of
+from rooflab.frontends.triton.compile_errors import explain, place_of
 from rooflab.hardware.target import Target
 from rooflab.isa.findings import read_launch
 from rooflab.isa.launch import Compiled, Launch

@@ -16,7 +16,7 @@ from torch.utils import _device as default_device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from rooflab.backends.cuda import DEVICE
+from rooflab.frontends.torch.cuda import DEVICE
 
 CPU = torch.device("cpu")
 EMPTY = {"empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", "new_empty_strided"}

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rooflab.backends.tensors import (
+from rooflab.frontends.torch.tensors import (
     CPU,
     FROM_DATA,
     SIZED,

@@ -1,0 +1,41 @@
+"""Where torch's tensors lie in the emulator's memory."""
+
+import ctypes
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from rooflab.emulator import Allocation, Memory
+
+
+def bytes_of(storage: Any) -> np.ndarray:
+    """A writable view of a CPU storage, which does not keep it alive."""
+    return np.frombuffer((ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr()), np.uint8)
+
+
+class TensorMemory:
+    """Gives each storage an address in `memory`, for as long as the storage lives. In a `dry` run it has no data."""
+
+    def __init__(self, dry: bool) -> None:
+        self.dry, self.memory = dry, Memory()
+        self._places: weakref.WeakKeyDictionary[Any, tuple[Any, Allocation, weakref.finalize]]
+        self._places = weakref.WeakKeyDictionary()
+
+    def allocation(self, storage: Any) -> Allocation:
+        extent = storage.data_ptr(), storage.nbytes()
+        known = self._places.get(storage)
+        if known is None or known[0] != extent:
+            if known:
+                known[2]()  # It was resized.
+            allocation = self.memory.allocate(storage.nbytes(), None if self.dry else bytes_of(storage))
+            known = self._places[storage] = extent, allocation, weakref.finalize(storage, self.memory.free, allocation)
+        return known[1]
+
+    def address(self, tensor: torch.Tensor) -> int:
+        """What `data_ptr()` gives on the absent GPU, so that a table of pointers works."""
+        storage = tensor.untyped_storage()
+        if not storage.nbytes():
+            return 0
+        return self.allocation(storage).address + int(tensor.storage_offset()) * tensor.element_size()
