@@ -88,6 +88,7 @@ def test_what_depends_on_loaded_values_is_unchecked_and_no_error(arch):
     indices = torch.empty(4, dtype=torch.int32)
     (launch,) = compile_launches(gather_rows[(4,)], torch.empty(256), indices, indices, torch.empty(1024), gpu=arch)
     reasons = " ".join(str(each) for each in launch.unchecked)
+    assert {each["kind"] for each in launch.unchecked} == {"unknown"} and launch.programs_checked == 4
     assert "addresses" in reasons and "8 was assumed" in reasons
     assert [each for each in launch.findings if each.severity == "error"] == []
 

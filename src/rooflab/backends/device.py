@@ -81,7 +81,8 @@ class Device:
         before, after = self.probe.hooks(launch) if self.probe else (None, None)
         outcome = emulator.run(launch.program, self.memory, dispatch, before=before, watch=after, progress=progress)
         launch = launch.with_findings(launch.finding(*fault) for fault in outcome.faults)
-        launch = replace(launch, unchecked=tuple(at._asdict() | {"message": why} for at, why in outcome.unchecked))
+        unchecked = tuple(each.as_dict() for each in outcome.unchecked)
+        launch = replace(launch, unchecked=unchecked, programs_checked=outcome.programs_checked)
         if outcome.stopped:
             return launch  # Its counts are partial.
         lines = tuple(at._asdict() | each.as_dict() for at, each in sorted(outcome.counters.by_line.items()))

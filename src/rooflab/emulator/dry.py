@@ -65,7 +65,7 @@ class DryRun:
         self.executed += len(block.steps)
         if self.executed > MOST_INSTRUCTIONS:
             reason = f"the dry run stopped after {MOST_INSTRUCTIONS:,} instructions"
-            self.machine.leave_unchecked(block.start, reason)
+            self.machine.leave_unchecked(block.start, "limit", reason)
             raise Stopped
         if block not in self._runs:
             steps = self.machine.code.steps
@@ -79,7 +79,7 @@ class DryRun:
 
     def assume(self, index: int, what: str) -> None:
         self.assumed = True
-        self.machine.leave_unchecked(index, what)
+        self.machine.leave_unchecked(index, "unknown", what)
 
     def branch(self, waves: Waves, step: Step) -> Any:
         """One that depends on loaded values skips nothing, and stays in its loop for a few trips."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -42,6 +42,28 @@ class Fault(NamedTuple):
     message: str
     cost: str
     fix: str
+
+
+UncheckedKind = Literal["unknown", "sampled", "possible", "limit"]
+
+
+class Unchecked(NamedTuple):
+    """A line that a run could not check, and why. The kinds are:
+
+    - `unknown`: it depends on values that a dry run lacks.
+    - `sampled`: only some iterations of its loop ran.
+    - `possible`: it breaks `rule`, unless values that a dry run lacks prevent that.
+    - `limit`: the launch was stopped there, or refused, for its length.
+    """
+
+    place: Place
+    kind: UncheckedKind
+    message: str
+    rule: str | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        entry = self.place._asdict() | {"kind": self.kind, "message": self.message}
+        return entry | {"rule": self.rule} if self.rule else entry
 
 
 # What each fault costs and what cures it, unless its finder knows better.

@@ -72,7 +72,7 @@ class LdsChecks(Observer):
     def lds(self, waves: Waves, access: Access) -> None:
         index, history = access.instruction, self._open(waves.batch)
         if access.offsets is None:
-            self.machine.leave_unchecked(index, "its LDS addresses depend on loaded values")
+            self.machine.leave_unchecked(index, "unknown", "its LDS addresses depend on loaded values")
             return
         found = list(self._split(waves, access))
         for pattern, groups, weight in found:

@@ -132,7 +132,7 @@ class Loops(Observer):
                 if self.dry.executed - loop.began < _GUESS_AFTER:
                     return None
                 reason = "this loop's trips were skipped, and what they compute was assumed to be as unknown as data"
-                self.machine.leave_unchecked(loop.edge, reason)
+                self.machine.leave_unchecked(loop.edge, "sampled", reason)
         times = int(min(times, max(loop.done // period, 4)) if self._may_wrap else times)
         _advance(waves, growth, lost, times)
         self.tally.repeat(waves, trips[1].tallied, times)
@@ -166,7 +166,9 @@ class Loops(Observer):
             return None
         if doubtful & needed:
             self.dry.assume(index, "this loop was assumed to go on as it began")
-        machine.leave_unchecked(index, "this loop's trips were sampled, and the others were assumed to be like them")
+        machine.leave_unchecked(
+            index, "sampled", "this loop's trips were sampled, and the others were assumed to be like them"
+        )
         times = math.ceil(min(left, (loop.done + left) / (_JUMPS * (1 + self._may_wrap))))
         _advance(waves, growth, uneven | (doubtful - needed), times)
         self.tally.repeat(waves, trips[1].tallied, times - times // 2)

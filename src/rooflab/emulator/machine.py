@@ -13,7 +13,7 @@ from rooflab.emulator import start
 from rooflab.emulator.code import Block, Code
 from rooflab.emulator.counters import Counters, Tally, Trace
 from rooflab.emulator.dry import DryRun, sample
-from rooflab.emulator.events import ADVICE, Dispatch, Fault, Observer, Pointer, Stopped
+from rooflab.emulator.events import ADVICE, Dispatch, Fault, Observer, Pointer, Stopped, Unchecked, UncheckedKind
 from rooflab.emulator.host import Host
 from rooflab.emulator.lds_checks import LdsChecks
 from rooflab.emulator.memory import ARGUMENTS, CONSTANTS, HOSTCALL, SLOT_BITS, Allocation, Memory
@@ -21,6 +21,7 @@ from rooflab.emulator.races import Races
 from rooflab.emulator.scheduler import Batch
 from rooflab.emulator.waits import Waits
 from rooflab.emulator.waves import Waves
+from rooflab.isa.launch import RULES
 from rooflab.isa.places import Place
 from rooflab.isa.program import Program
 
@@ -35,10 +36,11 @@ class Outcome:
     """`unchecked` is what a dry run could not check, or assumed. If it `stopped`, its counters are partial."""
 
     faults: list[Fault]
-    unchecked: list[tuple[Place, str]]
+    unchecked: list[Unchecked]
     counters: Counters
     trace: Trace
     stopped: bool
+    programs_checked: int
 
 
 class Machine:
@@ -67,7 +69,7 @@ class Machine:
         self.dry_run = DryRun(self) if dispatch.dry else None
         self.version, self.polled = 0, -1
         self.faults: dict[tuple[str, Place], Fault] = {}
-        self.unchecked: dict[tuple[Place, str], None] = {}
+        self.unchecked: dict[tuple[Place, str], Unchecked] = {}
         self.watched: dict[int, Callable[[Waves], None]] = {}
         self.watched_before: dict[int, Callable[[Waves], None]] = {}
 
@@ -98,15 +100,18 @@ class Machine:
         if certain or (certain is None and not self.assumed):
             place, advice = self.place(index), ADVICE[rule]
             self.faults.setdefault((rule, place), Fault(rule, place, message, cost or advice[0], fix or advice[1]))
-        else:
-            self.leave_unchecked(index, f"{rule} is possible, depending on loaded values")
+        elif RULES[rule][0] == "error":
+            message = f"{rule} is possible, depending on loaded values: {message}"
+            self.unchecked.setdefault(
+                (self.place(index), rule), Unchecked(self.place(index), "possible", message, rule)
+            )
 
     @property
     def assumed(self) -> bool:
         return bool(self.dry_run and self.dry_run.assumed)
 
-    def leave_unchecked(self, index: int, reason: str) -> None:
-        self.unchecked[self.place(index), reason] = None
+    def leave_unchecked(self, index: int, kind: UncheckedKind, reason: str) -> None:
+        self.unchecked[self.place(index), reason] = Unchecked(self.place(index), kind, reason)
 
     def trap(self, waves: Waves, index: int, text: str = "") -> None:
         who = self.program_id(waves.batch.ordinals[waves.groups[0]])
@@ -205,4 +210,6 @@ def run(
             stopped = False
         for observer in machine.observers:
             observer.finish()
-    return Outcome(list(machine.faults.values()), list(machine.unchecked), tally.counters, tally.trace, stopped)
+    faults, unchecked = list(machine.faults.values()), list(machine.unchecked.values())
+    checked = 0 if stopped else math.prod(dispatch.grid) if chosen is None else len(chosen)
+    return Outcome(faults, unchecked, tally.counters, tally.trace, stopped, checked)

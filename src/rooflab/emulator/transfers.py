@@ -39,7 +39,7 @@ class _Site(NamedTuple):
         machine, active = waves.machine, None if self.scalar else waves.active
         found: list = [(None, None, active)]
         if machine.dry and waves.unknown(self.address_keys, active):
-            machine.leave_unchecked(self.instruction, "its addresses or its mask depend on loaded values")
+            machine.leave_unchecked(self.instruction, "unknown", "its addresses or its mask depend on loaded values")
         else:
             verb, size = VERBS[self.kind], self.size - self.slack
             found = bounds.locate(waves, self.instruction, verb, *self.addresses(waves), size)

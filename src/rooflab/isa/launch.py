@@ -105,6 +105,7 @@ class Launch:
     bits a lane, and `load_bits` is the width at which the bulk of the bytes is loaded. `full_rate` says whether every
     matrix instruction is the fastest that the target has for its operands, which are of 16 bits or fewer.
     `counters` and the prediction are there once the launch was emulated or dry-run: see book/manual/predict.md.
+    Each of `unchecked` has a `file`, a `line`, a `message` and a `kind`: see book/manual/dry-run.md.
     `work` is what `rooflab.predict.estimate` takes.
     """
 

@@ -148,7 +148,7 @@ def observe(launch: Launch, outcome: Outcome, gpu: Gpu, memory: Memory, dispatch
         launch.program, trace, memory, dispatch, launch.architecture, held.workgroups, card.xcds if card else 1
     )
     assumed = [
-        f"{display_path(at.file)}:{at.line}: {reason}" for at, reason in outcome.unchecked if "assumed" in reason
+        f"{display_path(at.file)}:{at.line}: {reason}" for at, _, reason, _ in outcome.unchecked if "assumed" in reason
     ]
     loops = tuple(each for each in assumed if "trip count" in each)
     work = replace(work, assumed_loops=loops, assumed_branches=tuple(each for each in assumed if each not in loops))
