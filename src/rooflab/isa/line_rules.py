@@ -11,6 +11,7 @@ from rooflab.hardware import Architecture
 from rooflab.isa import ir, machine_code
 from rooflab.isa.ir import Operation
 from rooflab.isa.launch import Finding, Launch, Load
+from rooflab.isa.matrix_tiles import KEEP_FP32, Tile, cause_and_fix, operand_type
 from rooflab.isa.places import Place
 
 _FP8_TYPES = {"ocp": "torch.float8_e4m3fn (tl.float8e4nv)", "fnuz": "torch.float8_e4m3fnuz (tl.float8e4b8)"}
@@ -18,7 +19,6 @@ _FP8_LARGEST = {"f8E4M3FNUZ": 240, "f8E4M3FN": 448, "f8E5M2": 57344, "f8E5M2FNUZ
 _LOADS = ("tt.load", "tt.descriptor_load")
 _MINIMA, _MAXIMA = ("arith.minnumf", "arith.minimumf"), ("arith.maxnumf", "arith.maximumf")
 _ARITHMETIC = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf", "arith.negf", "arith.select", *_MINIMA, *_MAXIMA)
-_KEEP_FP32 = 'if the values need fp32, pass `input_precision="bf16x3"`, which keeps 16 bits of each in three products'
 
 
 def _spelt(kind: str) -> str:
@@ -62,7 +62,7 @@ def _fp32_dot(launch: Launch, dot: Operation, on_core: bool) -> Iterator[Finding
     fix = "give tl.dot 16-bit operands: drop the cast, or undo it with `.to(x.dtype)` after any scaling"
     if not all(sides):
         fix = "drop the cast, and narrow the other operand with `.to(x.dtype)`"
-    fix += "; it accumulates in fp32 all the same" if all(sides) else f"; or, {_KEEP_FP32}"
+    fix += "; it accumulates in fp32 all the same" if all(sides) else f"; or, {KEEP_FP32}"
     for cast in sorted(sides[0] + sides[1], key=lambda cast: cast.place or ()):
         message = f"{_spelt(cast.types[0])} data is widened to fp32 before tl.dot, which then {gets}"
         yield launch.finding("fp32-dot", cast.place, message, cost, fix)
@@ -83,6 +83,17 @@ def _fp8_flavour(launch: Launch, place: Place | None, kinds: Sequence[str]) -> I
         yield launch.finding("fp8-flavour", place, message, cost, fix)
 
 
+def _no_matrix_core(launch: Launch, dot: Operation, kinds: Sequence[str]) -> Finding:
+    arch, precision = launch.architecture, re.search(r"inputPrecision = (\w+)", dot.text)
+    # A scaled dot that no instruction takes is widened to 16 bits.
+    operand = operand_type(arch, kinds, precision[1] if precision else "ieee") if dot.name == "tt.dot" else "bf16"
+    tile = Tile(dot.shape[-2], dot.shape[-1], dot.inputs[0].shape[-1] * (2 if "lhs = e2m1" in dot.text else 1))
+    cause, fix = cause_and_fix(arch, operand, tile, launch.config.get("matrix_instr_nonkdim") or 0, launch.triton)
+    message = f"this tl.dot of {' and '.join(kinds)} becomes vector FMAs on {arch}: {cause}"
+    cost = _slowdown(arch, "fp64_vector" if "f64" in kinds else "fp32_vector", "fp16")
+    return launch.finding("no-matrix-core", dot.place, message, cost, fix)
+
+
 def dots(launch: Launch, operations: Sequence[Operation], lowered: Sequence[Operation]) -> Iterator[Finding]:
     """`lowered` is the TTGIR, in which a dot that gets no matrix instruction keeps a blocked layout."""
     arch = launch.architecture
@@ -95,17 +106,7 @@ def dots(launch: Launch, operations: Sequence[Operation], lowered: Sequence[Oper
             yield from _fp32_dot(launch, dot, on_core)
         yield from _fp8_flavour(launch, dot.place, kinds)
         if not on_core:
-            fixes = ["use fp16 or bf16 operands"] if {"f32", "f64"} & set(kinds) else []
-            fixes += [_KEEP_FP32] if "f32" in kinds else []
-            if not fixes or min(dot.shape[-2:] + dot.inputs[0].shape[-1:]) < 16:
-                fixes.append("make each side of the tiles at least 16")
-            yield launch.finding(
-                "no-matrix-core",
-                dot.place,
-                f"this tl.dot of {' and '.join(kinds)} becomes vector FMAs on {arch}",
-                _slowdown(arch, "fp64_vector" if "f64" in kinds else "fp32_vector", "fp16"),
-                "; ".join(fixes),
-            )
+            yield _no_matrix_core(launch, dot, kinds)
 
 
 def _bound(launch: Launch, value: Operation) -> tuple[float, Operation]:
