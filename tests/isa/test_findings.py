@@ -8,8 +8,10 @@ from triton.language.extra import libdevice
 
 from rooflab.backends import compile_launches
 from rooflab.files import bundled
-from rooflab.isa.findings import weigh_loads
-from rooflab.isa.launch import RULES
+from rooflab.hardware import find_gpu
+from rooflab.hardware.target import Target
+from rooflab.isa.findings import read_launch, weigh_loads
+from rooflab.isa.launch import RULES, Compiled
 
 
 def empty(*shape, dtype=torch.float16):
@@ -117,6 +119,43 @@ def test_any_other_compile_error_has_its_line_and_cause():
     broken = launch(activate, "mi300x", FLOATS, "odd")
     assert broken.findings[0].source == "value += tl.arange(0, 3)" and "power of 2" in broken.error
     assert broken.vgprs is None and broken.row()["instructions"] is None
+
+
+@triton.jit
+def two_products(a, b, scales, c, steps):
+    side = tl.arange(0, 64)
+    tile = side[:, None] * 64 + side
+    left, total = tl.load(a + tile), tl.zeros((64, 64), tl.float32)
+    for step in range(steps):
+        scaled = tl.dot(left, tl.load(a + step * 4096 + tile)) * tl.load(scales + step)
+        total += tl.dot(scaled.to(tl.float16), tl.load(b + step * 4096 + tile))
+    tl.store(c + tile, total)
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.6"), reason="only Triton 3.6's pipeliner fails on this")
+def test_a_failure_of_the_pipeliner_is_cured_by_fewer_stages():
+    arguments = (two_products, "rx9070xt", empty(2**16), empty(2**16), FLOATS, FLOATS, 8)
+    [finding] = launch(*arguments, num_stages=4).findings
+    assert "lower num_stages from 4" in finding.fix and "a newer Triton than 3.6" in finding.fix
+    assert launch(*arguments, num_stages=1).error is None
+
+
+@pytest.mark.parametrize(
+    ("error", "fix"),
+    [
+        ("'tt.load' op operation destroyed but still has uses; in the pass TritonAMDGPUPipeline", "num_stages from 3"),
+        ("operand #0 does not dominate this use; in the pass TritonGPUScheduleLoops", "num_stages from 3"),
+        ("operand #0 does not dominate this use; in the pass TritonAMDGPUBlockPingpong", "PINGPONG=0"),
+        ("failed to legalize operation; in the pass ConvertTritonAMDGPUToLLVM", "other tile sizes"),
+        ("RuntimeError: PassManager::run failed", "other tile sizes"),
+        ("the compiler crashed (Aborted)", "other tile sizes"),
+    ],
+)
+@pytest.mark.parametrize(("version", "other"), [("3.6.0", "a newer Triton"), ("3.9.0", "another Triton")])
+def test_a_failing_pass_is_not_blamed_on_the_line(error, fix, version, other):
+    compiled = Compiled("kernel", __file__, 1, {"num_stages": 3}, error, error=error)
+    [finding] = read_launch(compiled, "mi300x", Target.of(find_gpu("mi300x")), version).findings
+    assert fix in finding.fix and other in finding.fix and "this line" not in finding.fix
 
 
 def test_an_option_of_amds_is_a_compile_error_on_nvidia():
