@@ -169,6 +169,16 @@ def test_the_text_says_when_it_does_not_fit(cli):
     )
 
 
+def test_a_model_that_does_not_fit_is_shown_no_speed():
+    too_large, fitting = (llm("llama-3-70b", "rx9070xt", gpus=gpus) for gpus in (1, 10))
+    for shown in (repr(too_large), too_large._repr_html_()):
+        assert "tokens/s" not in shown and "floor" not in shown and "does not fit" in shown
+    frame = too_large.to_frame()
+    assert frame.fits.tolist() == [False, False] and frame.drop(columns=["roof", "fits"]).isna().all(axis=None)
+    assert list(frame) == list(fitting.to_frame()) and fitting.to_frame().fits.all()
+    assert fitting.to_frame().decode_tokens_s[0] == fitting.peak["decode_tokens_s"] > 0
+
+
 def test_a_reserve_is_left_for_the_runtime(cli):
     tight = ("llm", "llama-3-8b", "--gpu", "rx9070xt", "--input-len", 7500)
     assert [cli(*tight, *more).status for more in ((), ("--reserve", 0))] == [1, 0]

@@ -68,6 +68,14 @@ def _facts(data: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def _ceiling_rows(data: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A row for each roof, with no figures if the model does not fit."""
+    return [
+        {"roof": roof, "fits": data["fits"], **(dict.fromkeys(data[roof]) if data["fits"] is False else data[roof])}
+        for roof in _ROOFS
+    ]
+
+
 def _one(data: Mapping[str, Any], device: Device, windowed: bool) -> list[Table]:
     state = " until a window is full" * windowed
     state += f", and {data['state_bytes']:,} a sequence" if data["state_bytes"] else ""
@@ -79,11 +87,13 @@ def _one(data: Mapping[str, Any], device: Device, windowed: bool) -> list[Table]
         f"together: {_gib(data['weight_bytes'] + data['kv_bytes'])}{held}",
         f"fits: {_fits(data)}",
     ]
-    title = f"Ceilings{' if it fitted' * (data['fits'] is False)}, multiplying in {data['dtype']} (modelled)"
     tables = [
-        Table([], title=f"{data['model_type']} on {data['gpus']} x {device.title}: {_request(data)}", notes=facts),
-        Table([{"roof": roof, **data[roof]} for roof in _ROOFS], _CEILING_COLUMNS, title),
+        Table([], title=f"{data['model_type']} on {data['gpus']} x {device.title}: {_request(data)}", notes=facts)
     ]
+    if data["fits"] is False:
+        advice = "It has no speed, since it does not fit. Try more --gpus, narrower --weights or a smaller cache."
+        return [*tables, Table([], notes=[advice, *data["notes"]])]
+    tables.append(Table(_ceiling_rows(data), _CEILING_COLUMNS, f"Ceilings, multiplying in {data['dtype']} (modelled)"))
     for phase, heading in (("decode", "One decode step"), ("prefill", "One prompt")):
         rows = [
             row
@@ -159,4 +169,4 @@ def llm(
     data["notes"][:0] = notes
     outcome = outcome_of(data["fits"] is False, data["fits"] is None)
     tables = _one(data, device, windowed=any(one.window for one in serving.model.attention))
-    return Report(data, tables, outcome, records=[{"roof": roof, **data[roof]} for roof in _ROOFS])
+    return Report(data, tables, outcome, records=_ceiling_rows(data))
