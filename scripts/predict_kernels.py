@@ -33,7 +33,7 @@ def covered_gpus() -> list[Gpu]:
 def predict(kernel: str, gpu: Gpu) -> Row:
     """The time of one call of the kernel's launcher, in the configuration that it chooses for that GPU."""
     workload = find_workload(kernel)
-    launches = compile_launches(workload.launcher, gpu=gpu, **workload.inputs(SIZE, DTYPE, "meta"))
+    launches = workload.working(compile_launches(workload.launcher, gpu=gpu, **workload.inputs(SIZE, DTYPE, "meta")))
     if not (times := prediction(launches)):
         raise RuntimeError(f"{kernel} has no predicted time on {gpu.id}; see 'rooflab inspect {kernel} --gpu {gpu.id}'")
     times["floor_us"] = sum((launch.floor_us or 0) * launch.calls for launch in launches)

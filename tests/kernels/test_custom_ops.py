@@ -85,6 +85,24 @@ def test_all_compile_into_one_graph(grad):
 
 
 @launches
+@pytest.mark.parametrize("compiled", [False, True])
+def test_unsorted_keys_have_index_adds_sums_and_gradients(compiled):
+    keys = torch.tensor([2, 0, 2, 3, 0], device=DEVICE)
+
+    def sums_and_gradients(add):
+        target, values = (torch.arange(float(length), device=DEVICE, requires_grad=True) for length in (4, 5))
+        sums = add(target, values)
+        return [each.tolist() for each in (sums, *torch.autograd.grad(sums.square().sum(), (target, values)))]
+
+    def ours(target, values):
+        return ops.reduce_by_key(target * 1, keys, values)
+
+    if compiled:
+        ours = torch.compile(ours, fullgraph=True, backend="aot_eager" if INTERPRETED else "inductor")
+    assert sums_and_gradients(ours) == sums_and_gradients(lambda target, values: target.index_add(0, keys, values))
+
+
+@launches
 def test_autograd_notices_that_reduce_by_key_overwrote_a_tensor():
     inputs = draw("reduce_by_key")
     product = inputs["target"] * torch.ones_like(inputs["target"], requires_grad=True)

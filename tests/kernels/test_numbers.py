@@ -227,12 +227,88 @@ def test_keys_outside_the_target_are_skipped_or_refused():
         ops.reduce_by_key(target, keys.flip(0), values, validate=True)
 
 
-@pytest.mark.parametrize("at", [0, 100, 255, 256, 511, 598])
-def test_one_pair_of_keys_out_of_order_fills_the_target_with_nan(at):
+SMALL_BLOCKS = {"BLOCK": 16, "num_warps": 1}  # 600 keys then take three rounds, of 38 blocks, 5 and 1.
+
+
+def assert_sums(keys, slots, dtype=torch.float32, config=SMALL_BLOCKS):
+    """Small integers add exactly, in any order."""
+    generator = torch.Generator().manual_seed(0)
+    target, values = (torch.randint(1, 4, (length,), generator=generator).to(dtype) for length in (slots, len(keys)))
+    inside = (keys >= 0) & (keys < slots)
+    exact = target.double().index_add(0, keys[inside], values[inside].double())
+    found = ops.reduce_by_key(target.to("cuda"), keys.to("cuda"), values.to("cuda"), config=config)
+    assert found.tolist() == exact.to(dtype).tolist()
+
+
+@pytest.mark.parametrize("at", [0, 15, 100, 127, 598])
+def test_one_pair_of_keys_out_of_order(at):
     keys = torch.arange(600)
     keys[at], keys[at + 1] = at + 1, at
-    target, values = torch.zeros(600, device="cuda"), torch.ones(600, device="cuda")
-    assert ops.reduce_by_key(target, keys.to("cuda"), values, config={"BLOCK": 256, "num_warps": 1}).isnan().all()
+    assert_sums(keys, 600)
+
+
+@pytest.mark.parametrize("period", [16, 48, 128, 304])
+def test_keys_that_are_sorted_within_each_block_but_start_again(period):
+    assert_sums(torch.arange(600) % period // 3, 110, torch.bfloat16)
+
+
+@pytest.mark.parametrize("count", [2, 16, 17, 600])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_shuffled_keys_some_of_them_outside_the_target(count, dtype):
+    keys = torch.randint(-3, 43, (count,), generator=torch.Generator().manual_seed(count), dtype=dtype)
+    keys[:2] = torch.tensor([2, 0])
+    keys[5::50] += torch.iinfo(dtype).max // 2 + 1  # As an int32, an int64 with this added is the same key.
+    assert_sums(keys, 40, torch.float16)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_slot_that_a_sorted_block_wrote_is_still_rounded_once(dtype):
+    keys, values = torch.arange(40), torch.zeros(40, dtype=dtype)
+    keys[37], values[5], values[37] = 5, 4096, -4096
+    target = torch.ones(40, dtype=dtype, device="cuda")
+    assert (ops.reduce_by_key(target, keys.to("cuda"), values.to("cuda"), config=SMALL_BLOCKS) == 1).all()
+
+
+def test_unsorted_keys_keep_each_slots_own_scale_and_what_is_not_finite():
+    inf, nan = math.inf, math.nan
+    terms = [
+        (2.0**120, 2.0**121),
+        (2.0**-120, -(2.0**-122)),
+        (1, 2.0**-23),
+        (inf, 1),
+        (-inf, -inf),
+        (inf, -inf),
+        (1, nan),
+    ]
+    values, keys = torch.tensor(terms).T.flatten(), torch.arange(len(terms)).repeat(2)
+    found = ops.reduce_by_key(torch.zeros(len(terms), device="cuda"), keys.to("cuda"), values.to("cuda"))
+    torch.testing.assert_close(found.cpu(), torch.tensor(terms).sum(1), rtol=0, atol=0, equal_nan=True)
+
+
+def test_unsorted_keys_give_the_same_bits_in_whatever_order_they_are_added():
+    inputs, sums = draw("reduce_by_key", "N=5000,R=300", "fp32"), []
+    for seed in range(2):
+        order = torch.randperm(5000, generator=torch.Generator().manual_seed(seed)).to("cuda")
+        shuffled = {"keys": inputs["keys"][order], "values": inputs["values"][order]}
+        sums.append(ops.reduce_by_key(inputs["target"].clone(), **shuffled))
+    assert torch.equal(*sums)
+    assert check(find_workload("reduce_by_key"), inputs, sums[0], torch.float32).passed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("launches", ["present"], indirect=True)
+def test_one_captured_graph_sums_sorted_and_unsorted_keys():
+    inputs = draw("reduce_by_key", "N=3000000,R=32", "bf16")
+    target, keys, graph = inputs["target"].clone(), inputs["keys"].clone(), torch.cuda.CUDAGraph()
+    ops.reduce_by_key(target, keys, inputs["values"])
+    with torch.cuda.graph(graph):
+        ops.reduce_by_key(target, keys, inputs["values"])
+    for order in (inputs["keys"].flip(0), inputs["keys"], inputs["keys"].roll(2**20), inputs["keys"].roll(1)):
+        target.copy_(inputs["target"])
+        keys.copy_(order)
+        graph.replay()
+        found = check(find_workload("reduce_by_key"), inputs | {"keys": order}, target, torch.bfloat16)
+        assert found.passed, found.detail
 
 
 def test_empty_inputs():

@@ -1,6 +1,7 @@
 """Stored results are of today's kernels. When one is not, rerun its chapter and collect it.
 
-Machine code depends on Triton's version, so each version checks the results that it made.
+Machine code depends on Triton's version, so each version checks the results that it made. On NVIDIA the hash
+also holds the registers that ptxas chose, so a run must keep to Triton's own ptxas: see contributing.md.
 """
 
 import json
@@ -47,8 +48,7 @@ def test_compiled_rows(kernel, usual):
     assert [row["gpu"] for row in rows if row["code_hash"] not in code_hashes(kernel, row["gpu"], "large")] == []
 
 
-# On Hopper, reduce_by_key's one source has had two hashes. The compiled row of the same run stands for its timed ones.
-@pytest.mark.parametrize("kernel", [name for name in KERNELS if name != "reduce_by_key"])
+@pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("usual", [True, pytest.param(False, marks=pytest.mark.wide)])
 def test_timed_rows(kernel, usual):
     rows = [row for row in stored(kernel, "bench") if (row["size"] == "large") == usual]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from rooflab.errors import RooflabError, unknown
+from rooflab.isa.launch import Launch
 
 Shape = Mapping[str, int]
 Inputs = dict[str, Any]
@@ -109,6 +110,12 @@ class Workload:
     updates: str | None = None
     """The input that the kernel updates in place and returns."""
     uses_matrix_cores: bool = False
+    idle_kernels: Sequence[str] = ()
+    """Triton kernels that read a flag and, at the named sizes, return at once."""
+
+    def working(self, launches: Iterable[Launch]) -> list[Launch]:
+        """The launches to predict a time from. A dry run cannot read the flag, and times an idle kernel in full."""
+        return [launch for launch in launches if launch.kernel not in self.idle_kernels]
 
     def shape(self, size: str | Shape) -> Shape:
         """The axes for a named size, for text such as `M=512,N=512,K=64`, or for a mapping."""
