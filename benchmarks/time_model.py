@@ -36,7 +36,7 @@ class Case:
     def __post_init__(self):
         self.card, self.family = Card.of(find_gpu(self.row["gpu"])), self.work.architecture.family
         self.path, self.published = steps.schedule_of(self.work), float(self.row["time_us"])
-        self.flows = caches.traffic(self.work, self.path, self.card, self.row["cache"] == "warm")
+        self.flows = caches.traffic(self.work, self.card, self.row["cache"] == "warm")
         looping = (self.work.instructions[index] for run, repeats in self.work.path if repeats > 1 for index in run)
         self.spills = any(map(is_scratch, looping))
         self.fold = zlib.crc32(self.row["shape"].encode()) % FOLDS

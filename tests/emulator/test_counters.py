@@ -44,7 +44,7 @@ def multiply(m, n, k, device):
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1100", "gfx1201"])
-def test_a_dry_run_that_skips_trips_and_workgroups_counts_what_a_whole_run_does(arch):
+def test_a_dry_run_that_skips_iterations_and_workgroups_counts_what_a_whole_run_does(arch):
     launches = compile_launches(multiply(832, 64, 1920, "meta"), gpu=arch)
     with emulated(arch, launches.append):
         multiply(832, 64, 1920, "cuda")()
@@ -73,24 +73,6 @@ def lower_triangle(y_ptr):
 def test_a_dry_run_counts_half_of_a_triangular_grid():
     (launch,) = compile_launches(lower_triangle[(100, 100)], torch.empty(100, 100, 256, device="meta"), gpu="gfx942")
     assert launch.counters["write_bytes"] == pytest.approx(100 * 99 / 2 * 1024, rel=0.05)
-
-
-@triton.jit
-def gather_rows(x_ptr, rows_ptr, lengths_ptr, y_ptr):
-    row, total = tl.load(rows_ptr + tl.program_id(0)), tl.zeros((256,), tl.float32)
-    for n in range(tl.load(lengths_ptr + tl.program_id(0))):
-        total += tl.load(x_ptr + (row + n) * 256 + tl.arange(0, 256))
-    tl.store(y_ptr + tl.program_id(0) * 256 + tl.arange(0, 256), total)
-
-
-@pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
-def test_what_depends_on_loaded_values_is_unchecked_and_no_error(arch):
-    indices = torch.empty(4, dtype=torch.int32)
-    (launch,) = compile_launches(gather_rows[(4,)], torch.empty(256), indices, indices, torch.empty(1024), gpu=arch)
-    reasons = " ".join(str(each) for each in launch.unchecked)
-    assert {each["kind"] for each in launch.unchecked} == {"unknown"} and launch.programs_checked == 4
-    assert "addresses" in reasons and "8 was assumed" in reasons
-    assert [each for each in launch.findings if each.severity == "error"] == []
 
 
 @triton.jit

@@ -10,7 +10,7 @@ kernel:
 \t.file\t2 "/lib/triton/language" "standard.py"
 \t.loc\t1 7 0 prologue_end
 \ts_mov_b32 s0, 0
-.LBB0_1:                                ; =>This Inner Loop Header: Depth=1
+.LBB0_1:
 \t.loc\t2 260 5 ; standard.py:260:5 @[ standard.py:290:3 @[ k.py:9:11 ] ]
 \tv_add_f32_e32 v0, v0, v1 ; a comment
 \ts_cbranch_scc1 .LBB0_1
@@ -49,7 +49,49 @@ def test_instructions_get_the_users_line_and_their_loop_depth():
 
 def test_branches_make_the_blocks():
     assert [PROGRAM.successors(index) for index in (0, 2, 4)] == [(1,), (1, 3), ()]
-    assert PROGRAM.blocks == (range(1), range(1, 3), range(3, 5))
+    assert list(PROGRAM.flow.blocks.values()) == [range(1), range(1, 3), range(3, 5)]
+
+
+def parsed(*lines):
+    text = "".join(f"{line}\n" if line.endswith(":") else f"\t{line}\n" for line in lines)
+    return Program.parse(text, Sources("k.py", "k.py"), Place("k.py", 1))
+
+
+# As the compiler lays a loop out: its end comes before its header, and its exit before both.
+NESTED = parsed(
+    "s_branch outer",  # 0
+    "done:", "s_endpgm",  # 1
+    "next:", "s_cbranch_scc0 done",  # 2
+    "outer:", "s_nop 0", "s_cbranch_scc1 joined",  # 3, 4
+    "inner:", "s_nop 0", "s_cbranch_vccnz inner",  # 5, 6
+    "joined:", "s_branch next",  # 7
+)  # fmt: skip
+
+
+def test_loops_come_from_the_branches_wherever_their_blocks_lie():
+    assert [each.loop_depth for each in NESTED.instructions] == [0, 0, 1, 1, 1, 2, 2, 1]
+    outer, inner = NESTED.flow.loops_around(6)
+    assert (outer.header, outer.exits, inner.header, inner.exits) == (3, {1}, 5, {7})
+    assert [NESTED.flow.last_branch(each) for each in (outer, inner)] == [2, 6]
+    assert NESTED.flow.order == [0, 4, 6, 5, 7, 2, 3, 1]
+
+
+def test_paths_rejoin_at_the_post_dominator():
+    assert [NESTED.flow.post_dominator(index) for index in (4, 6, 2, 1)] == [7, 7, 1, None]
+    assert NESTED.flow.reachable([5], 2) == {5, 6, 7}
+    two_ends = parsed("s_cbranch_scc1 other", "s_endpgm", "other:", "s_endpgm")
+    endless = parsed("s_nop 0", "again:", "s_branch again")
+    assert two_ends.flow.post_dominator(0) is endless.flow.post_dominator(0) is None
+
+
+def test_a_cycle_with_two_entries_is_one_loop():
+    program = parsed("s_cbranch_scc1 b", "a:", "s_nop 0", "b:", "s_cbranch_scc1 a", "s_endpgm")
+    assert [each.loop_depth for each in program.instructions] == [0, 1, 1, 0]
+
+
+def test_ptx_has_its_loops_too():
+    program = parsed("mov.b32 %r1, 0;", "$L__BB0_1:", "add.s32 %r1, %r1, 1;", "@%p1 bra $L__BB0_1;", "ret;")
+    assert [each.loop_depth for each in program.instructions] == [0, 1, 1, 0]
 
 
 def test_the_descriptor_the_arguments_and_constant_data_are_read():

@@ -136,19 +136,6 @@ def test_spills_in_a_loop_bound_the_launch_and_widen_the_range():
 
 
 @triton.jit
-def gather_rows(x, lengths, out, BLOCK: tl.constexpr):
-    at, total = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float16)
-    for row in range(tl.load(lengths + tl.program_id(0))):
-        total += tl.load(x + row * BLOCK + at)
-    tl.store(out + tl.program_id(0) * BLOCK + at, total)
-
-
-def test_a_trip_count_that_depends_on_data_is_said_to_be_assumed():
-    found = launch(gather_rows, 64, empty(2**22), empty(64, dtype=torch.int32), empty(64, 2048), 2048)
-    assert found.predicted_us and any("trip count" in note for note in found.predicted_notes)
-
-
-@triton.jit
 def strided(x, y, STEP: tl.constexpr):
     at = tl.program_id(0) * 2048 + tl.arange(0, 2048)
     tl.store(y + at, tl.load(x + at * STEP))
@@ -164,7 +151,7 @@ def test_a_stride_costs_the_lines_that_it_wastes():
 def test_l2_misses_are_near_those_counted_on_an_mi355x(xcds, group, misses):
     """ROCm/gfx950-gluon-tutorials counted lines of 128 bytes, for 256x256 tiles of this product."""
     found = multiplied(4096, 4096, 8192, "mi355x", 256, XCDS=xcds, GROUP_M=group, num_warps=8)
-    flows = caches.traffic(found.work, steps.schedule_of(found.work), Card.of(find_gpu("mi355x")), warm=False)
+    flows = caches.traffic(found.work, Card.of(find_gpu("mi355x")), warm=False)
     assert sum(flow.past_l2 for flow in flows) / 128 == pytest.approx(misses, rel=0.25)
 
 

@@ -1,5 +1,7 @@
 """The emulator as a device: a call as its dispatch, and its outcome as findings."""
 
+import linecache
+import math
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,12 +13,14 @@ import torch
 from rooflab import emulator, predict
 from rooflab.backends.probe import Probe
 from rooflab.emulator import Dispatch, Pointer
+from rooflab.emulator.findings import Unchecked
 from rooflab.frontends.torch.addresses import TensorMemory
 from rooflab.frontends.triton.call import Call, tensor_of
 from rooflab.hardware import Gpu
 from rooflab.hardware.target import Target
 from rooflab.isa.findings import residency
 from rooflab.isa.launch import Launch
+from rooflab.isa.places import Place
 
 
 def _flatten(name: str, kind: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
@@ -40,6 +44,18 @@ def _packed(kind: str, value: Any, size: int) -> bytes:
         with np.errstate(over="ignore"):
             return np.array(float(value), f"<f{size}").tobytes()
     return struct.pack("<Q", int(value or 0) % 2**64)[:size]
+
+
+def _at_its_loop(entry: Unchecked) -> Unchecked:
+    """A loop's branch may carry a line of its body, if its condition was optimised away. This finds the statement."""
+    file, indent = entry.place.file, math.inf
+    for line in range(entry.place.line, 0, -1) if entry.kind == "limit" else ():
+        text = linecache.getline(file, line)
+        if text.strip() and (depth := len(text) - len(text.lstrip())) < indent:
+            if text.lstrip().startswith(("for ", "while ")):
+                return entry._replace(place=Place(file, line))
+            indent = depth
+    return entry
 
 
 class Device:
@@ -79,9 +95,11 @@ class Device:
         resident = Target.of(self._gpu).multiprocessors * (held.workgroups if held else 1)
         dispatch = Dispatch((x, y, z), meta.num_warps, meta.shared, arguments, dry=self._dry, resident=resident)
         before, after = self.probe.hooks(launch) if self.probe else (None, None)
-        outcome = emulator.run(launch.program, self.memory, dispatch, before=before, watch=after, progress=progress)
+        outcome = emulator.run(
+            launch.program, self.memory, dispatch, limited=self._limited, before=before, watch=after, progress=progress
+        )
         launch = launch.with_findings(launch.finding(*fault) for fault in outcome.faults)
-        unchecked = tuple(each.as_dict() for each in outcome.unchecked)
+        unchecked = tuple(_at_its_loop(each).as_dict() for each in outcome.unchecked)
         launch = replace(launch, unchecked=unchecked, programs_checked=outcome.programs_checked)
         if outcome.stopped:
             return launch  # Its counts are partial.

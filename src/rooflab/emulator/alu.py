@@ -8,7 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rooflab.emulator import lanes, numbers, scalar, vector  # noqa: F401  (importing a table fills ROWS)
-from rooflab.emulator.operands import DTYPES, HIGH, LOW, WHOLE, Decoder, Field, Reader, Unsupported, Writer, registers
+from rooflab.emulator.operands import (
+    DTYPES,
+    HIGH,
+    LOW,
+    WHOLE,
+    Choice,
+    Decoder,
+    Field,
+    Reader,
+    Unsupported,
+    Writer,
+    registers,
+)
 from rooflab.emulator.rows import ROWS, Row
 from rooflab.emulator.waves import ALL_BITS, MODE, VGPR, Waves
 
@@ -171,6 +183,10 @@ def _plain(d: Decoder, move: Callable[[Waves, np.ndarray], np.ndarray] | None = 
         d.step.flows.append(([bits for bits in reads if bits[0] not in upper_words], [writes.pop(0)]))
     if "saveexec" in d.name:
         d.step.flows.append(([], [writes.pop(0) for _ in registers(outputs[0][0])]))
+    if d.name == "v_cndmask_b32" and not move and not any(bits != ALL_BITS for _, bits in reads + writes):
+        keys = [next(iter(registers(text)), None) for text, _ in inputs]
+        if keys[2] is not None and len(reads) == d.lanes // 32 + sum(key is not None for key in keys[:2]):
+            d.step.choices[flow] = Choice(keys[2], keys[:2], readers[:2])
     if "compares" in row.traits:
         d.step.compared = readers[:2]
     return _Operation(readers, _finished(d, row, d.flag("clamp")), writers)

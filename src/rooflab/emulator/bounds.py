@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from rooflab.emulator.events import Pointer
+from rooflab.emulator.findings import Doubt
 from rooflab.emulator.memory import SLOT_BITS, Allocation
-from rooflab.emulator.waves import Waves
+from rooflab.emulator.waves import STALE, Waves
 
 Found = tuple[Allocation, np.ndarray, np.ndarray | None]
 
@@ -18,7 +19,7 @@ def locate(
 
     Every offset is valid, even if it is masked.
     """
-    slots = waves.machine.memory.slots
+    slots = waves.machine.slots
     if active is not None:
         spread, mask = np.broadcast_arrays(addresses, active)
         if not mask.flat[first := mask.argmax()]:
@@ -45,7 +46,9 @@ def _report_view(
 ) -> None:
     machine, (start, end) = waves.machine, waves.machine.views[allocation]
     wrong = ((addresses < start) | (addresses + size > end)) & (True if active is None else active)
-    address, who = _first(waves, addresses, wrong)
+    if not (first := _first(waves, addresses, wrong)):
+        return
+    address, who = first
     address = max(address, end) if address >= start else address
     pointer = machine.pointer_to(allocation, address - allocation.address)
     assert pointer
@@ -54,9 +57,11 @@ def _report_view(
     machine.fault("outside-view", index, f"{who} {verb} {where}")
 
 
-def _first(waves: Waves, addresses: np.ndarray, wrong: np.ndarray) -> tuple[int, str]:
-    """The first wrong lane's address and program."""
-    spread, wrong = np.broadcast_arrays(addresses, wrong)
+def _first(waves: Waves, addresses: np.ndarray, wrong: np.ndarray) -> tuple[int, str] | None:
+    """The first wrong lane's address and program, but not where a dry run's jump has left a stale index."""
+    spread, wrong = np.broadcast_arrays(addresses, wrong & (waves.registers[STALE] == 0))
+    if not wrong.any():
+        return None
     at = np.unravel_index(wrong.argmax(), wrong.shape)
     return int(spread[at]), f"program {waves.machine.program_id(waves.batch.ordinals[waves.groups[at[0]]])}"
 
@@ -65,7 +70,7 @@ def _sort_out(
     waves: Waves, index: int, verb: str, addresses: np.ndarray, active: np.ndarray | None, size: int
 ) -> Iterator[Found]:
     left = np.ones(addresses.shape, bool) if active is None else np.broadcast_to(active, addresses.shape)
-    slots = waves.machine.memory.slots
+    slots = waves.machine.slots
     for allocation in dict.fromkeys(slots[n] for n in np.unique(addresses >> SLOT_BITS).tolist() if n in slots):
         offsets = addresses - allocation.address
         inside = left & (offsets >= 0) & (offsets <= allocation.nbytes - size)
@@ -80,7 +85,9 @@ def report(
     waves: Waves, index: int, verb: str, addresses: np.ndarray, wrong: np.ndarray, size: int, swallowed: bool = False
 ) -> None:
     """Names the first of the `wrong` lanes. A buffer instruction has `swallowed` an offset that is out of its range."""
-    machine, (address, who) = waves.machine, _first(waves, addresses, wrong)
+    if not (first := _first(waves, addresses, wrong)):
+        return
+    machine, (address, who) = waves.machine, first
     tensors = [(pointer, allocation) for pointer, allocation in machine.pointers if allocation]
     for pointer, allocation in tensors:
         # Where the offset would have led, had it been computed in 64 bits.
@@ -92,7 +99,7 @@ def report(
         ):
             where = f"`{pointer.name}` at element {wrapped:,}, which is {wrapped + 2**32:,} wrapped to 32 bits"
             # A dry run's guess may lead a little before a tensor's start, but only a wrap leads this far.
-            machine.fault("offset-overflow", index, f"{who} {verb} {where}", certain=wrapped < -(2**24) or None)
+            machine.fault("offset-overflow", index, f"{who} {verb} {where}", Doubt.NONE if wrapped < -(2**24) else None)
             return
     nearest = min(tensors, key=lambda each: _distance(address, *each), default=None)
     if nearest is None or _distance(address, *nearest)[0] > 2**35:

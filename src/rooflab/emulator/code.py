@@ -26,6 +26,7 @@ _HINTS = re.compile(
 )
 _CONTROL = re.compile(r"s_(c?branch\w*|endpgm|barrier(_wait)?|setpc_b64|swappc_b64|trap|sethalt)")
 _COUNTERS = {"vm": ("vm",), "load": ("vm",), "lgkm": ("ds", "sm"), "ds": ("ds",), "km": ("sm",), "store": (), "exp": ()}
+_BLOCK_COST, _COSTS = 2, {"memory": 20, "lds": 10, "matrix": 4}
 
 
 @dataclass(eq=False)
@@ -49,6 +50,11 @@ class Block:
             counts[place][step.unit] += 1
             counts[place]["flops"] += step.flops
         return counts
+
+    @functools.cached_property
+    def cost(self) -> int:
+        """About how long it takes to emulate for a few waves, in simple instructions."""
+        return _BLOCK_COST + sum(_COSTS.get(step.unit, 1) for step in self.steps)
 
     @functools.cached_property
     def runs(self) -> list[tuple[int, Callable[[Waves], Any]]]:
@@ -91,10 +97,10 @@ class Code:
         self.swaps = any("atomic_cmpswap" in each.name for each in self.instructions)
         self.calls_host = any(each.kind == "hidden_hostcall_buffer" for each in program.parameters)
         self.entry = program.labels[program.name]
-        self.starts = {block.start for block in program.blocks}
+        self.flow = program.flow
         self._blocks: dict[int, Block] = {}
         self.steps: dict[int, Step] = {}
-        self.memo: dict[str, dict] = {}
+        self.memo: dict[str, Any] = {}
 
     @classmethod
     def of(cls, program: Program) -> "Code":
@@ -102,11 +108,16 @@ class Code:
             _DECODED[program] = cls(program)
         return _DECODED[program]
 
+    @functools.cached_property
+    def flow_ranks(self) -> np.ndarray:
+        """Each instruction's place in the order of the control flow."""
+        return np.argsort([*self.flow.order, len(self.instructions)])
+
     def block(self, start: int) -> Block:
         if (block := self._blocks.get(start)) is None:
             steps, control = list[Step](), None
             for index in range(start, len(self.instructions)):
-                if control or (steps and index in self.starts):
+                if control or (steps and index in self.flow.blocks):
                     break
                 self.steps[index] = step = self._decode(index)
                 steps.append(step)
@@ -115,6 +126,12 @@ class Code:
                 start, steps, control, [self.instructions[step.index].place for step in steps]
             )
         return block
+
+    def all_steps(self) -> list[Step]:
+        steps: list[Step] = []
+        while len(steps) < len(self.instructions):
+            steps += self.block(len(steps)).steps
+        return steps
 
     def _decode(self, index: int) -> Step:
         """An instruction that is not known is no fault until a wave reaches it."""

@@ -1,7 +1,7 @@
 """Counts what a launch executes, by source line, and warns of the conflicts and scattered accesses that matter."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from rooflab.emulator.code import Block
 from rooflab.emulator.events import Access, Observer
+from rooflab.emulator.findings import Doubt
 from rooflab.emulator.memory import picked
-from rooflab.emulator.waves import Waves
+from rooflab.emulator.waves import Subset, Waves
 from rooflab.isa.places import Place
 
 if TYPE_CHECKING:
@@ -58,61 +59,83 @@ class Traffic:
     lines: dict[int, float] = field(default_factory=dict)  # by the line's bytes: 64 and 128
 
 
+class Guess(NamedTuple):
+    """A loop's count, a branch or a mask that a dry run guessed, and the instructions that it decides about."""
+
+    place: Place
+    is_count: bool
+    instructions: frozenset[int]
+
+
 @dataclass
 class Trace:
-    """What a dry run gives the time model. `traffic` is by instruction.
+    """What a dry run gives the time model. `traffic` is by instruction, and `known_loads` read known tensors.
 
     `path` is the longest sampled wave's, as runs of indices with their repeats. `workgroups` has each sampled one's
-    linear id, its weight and its waves' instructions. `assumed_loops` have trip counts that depend on loaded values.
+    linear id, its weight and its waves' instructions.
     """
 
     traffic: dict[int, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
     path: list[tuple[tuple[int, ...], int]] = field(default_factory=list)
     workgroups: list[tuple[int, float, int]] = field(default_factory=list)
-    assumed_loops: list[Place] = field(default_factory=list)
+    guesses: list[Guess] = field(default_factory=list)
+    known_loads: set[int] = field(default_factory=set)
+
+
+class _Entry(NamedTuple):
+    """`what` is a block, an instruction's counter or a repeat. `amount` is that of each workgroup, or of all alike."""
+
+    who: Subset
+    what: Any
+    amount: float | np.ndarray
 
 
 class _Repeat(NamedTuple):
-    entries: list
-    times: int
+    entries: list[_Entry]
+    times: np.ndarray  # for each workgroup of the batch
 
 
 class Tally(Observer):
-    """`log` has the waves, a block or (instruction, counter) or repeat, and an amount. A dry run keeps all of it."""
+    """Emulation adds up as it goes. A dry run keeps a `log`, so that it can count parts of it again."""
 
     def __init__(self, machine: "Machine") -> None:
         self.machine, self.counters, self.trace = machine, Counters(), Trace()
-        self.log: list[tuple[int, Any, float]] = []
+        self.log: list[_Entry] = []
         self._totals: dict[Any, float] = defaultdict(float)
         self._samples: dict[int, tuple[int, Access, np.ndarray]] = {}
 
-    def add(self, waves: Waves, what: Any, amount: float) -> None:
+    def add(self, waves: Waves, what: Any, amount: float | np.ndarray) -> None:
         if self.machine.dry:
-            self.log.append((waves.members, what, amount))
+            self.log.append(_Entry(waves.subset, what, amount))
         else:
-            self._totals[what] += amount
+            self._totals[what] += amount.sum() if isinstance(amount, np.ndarray) else amount * len(waves.groups)
 
-    def repeat(self, waves: Waves, since: int, times: int) -> None:
+    def repeat(self, waves: Waves, since: int, times: np.ndarray) -> None:
         """Counts again what these waves have done since that entry."""
-        entries = [entry for entry in self.log[since:] if entry[0] & waves.members]
-        self.log.append((waves.members, _Repeat(entries, times), 0))
+        entries = [entry for entry in self.log[since:] if entry.who.members & waves.members]
+        self.log.append(_Entry(waves.subset, _Repeat(entries, times), 0))
 
     def block(self, waves: Waves, block: Block) -> None:
-        self.add(waves, block, waves.weight)
+        self.add(waves, block, len(waves.waves))
 
     def access(self, waves: Waves, access: Access) -> None:
         if access.allocation and not access.allocation.slots:
             return
-        if access.active is None:
-            lanes = waves.weight * (1 if access.scalar else waves.lanes)
-        else:
-            each = np.count_nonzero(access.active, axis=(1, 2)) * (
-                len(waves.waves) * waves.lanes / access.active[0].size
-            )
-            lanes = float((each * waves.weights).sum())
+        lanes: Any = len(waves.waves) * (1 if access.scalar else waves.lanes)
+        if access.active is not None:
+            lanes = np.count_nonzero(access.active, axis=(1, 2)) * (lanes / access.active[0].size)
+            lanes = lanes.item() if len(lanes) == 1 else lanes
         for name in {"read": ["read_bytes"], "write": ["write_bytes"]}.get(access.kind, ["read_bytes", "write_bytes"]):
             self.add(waves, (access.instruction, name), lanes * access.size)
-        if access.instruction not in self._samples and access.offsets is not None and access.allocation:
+        if self.machine.dry and self.machine.contents(access.allocation) is not None:
+            self.trace.known_loads.add(access.instruction)
+        is_summed_up = not self.machine.dry or self.machine.weights is not None
+        if (
+            is_summed_up
+            and access.instruction not in self._samples
+            and access.offsets is not None
+            and access.allocation
+        ):
             group = 0 if access.active is None else int(access.active.any((1, 2)).argmax())
             offsets, active = (
                 None if x is None else x[min(group, len(x) - 1)] for x in (access.offsets, access.active)
@@ -126,12 +149,33 @@ class Tally(Observer):
             traffic.argument, first = pointer and pointer.name, touched[wave == wave[0]]
             traffic.lines = {size: len(np.unique(first // size)) for size in (64, 128)}
 
-    def finish(self) -> None:
+    def _entries(self) -> Iterator[tuple[_Entry, np.ndarray]]:
+        """Each entry of the log, and how often it counts for each of its workgroups."""
+        return _flatten(self.log, np.ones(self.machine.count))
+
+    def by_workgroup(self, without: Collection[int] = ()) -> tuple[np.ndarray, np.ndarray]:
+        """The instructions and the bytes of each workgroup of a dry run, without the blocks that start at these."""
+        instructions, moved = np.zeros((2, self.machine.count))
+        for (who, what, amount), times in self._entries():
+            if not isinstance(what, Block):
+                moved[who.groups] += amount * times
+            elif what.start not in without:
+                instructions[who.groups] += amount * len(what.steps) * times
+        return instructions, moved
+
+    def executions(self) -> dict[int, float]:
+        """How many waves of a dry run executed each block, by its first instruction."""
+        counts: dict[int, float] = defaultdict(float)
+        for (_, what, amount), times in self._entries():
+            if isinstance(what, Block):
+                counts[what.start] += (amount * times).sum()
+        return counts
+
+    def summary(self) -> tuple[Counters, Trace]:
+        """Adds everything up, once the launch has ended, and gives the warnings that follow from it."""
         machine, traffic = self.machine, self.trace.traffic
-        by_waves: dict[int, int] = Counter()
-        for members, what, amount, times in _flatten(self.log, 1):
-            self._totals[what] += amount * times
-            by_waves[members] += len(what.steps) * times if isinstance(what, Block) else 0
+        if machine.weights is not None:
+            self._weigh_log(machine.weights)
         lines: dict[Place, Counter[str]] = defaultdict(Counter)
         blocks = {what: amount for what, amount in self._totals.items() if isinstance(what, Block)}
         for block, amount in blocks.items():
@@ -148,20 +192,21 @@ class Tally(Observer):
             for step in block.steps:
                 traffic[step.index].executions += amount
                 traffic[step.index].flops += amount * step.flops
-        if machine.dry_run and by_waves:
-            self._trace_paths(by_waves)
         self._warn_of_conflicts(blocks)
         self._warn_of_scatter()
+        return self.counters, self.trace
 
-    def _trace_paths(self, by_waves: dict[int, int]) -> None:
-        machine, warps = self.machine, self.machine.dispatch.warps
-        assert machine.workgroups is not None and machine.dry_run
-        waves = range(len(machine.workgroups) * warps)
-        lengths = np.array([sum(count for members, count in by_waves.items() if members >> n & 1) for n in waves])
-        totals = lengths.reshape(-1, warps).sum(1).tolist()
-        self.trace.workgroups = list(zip(machine.workgroups.tolist(), machine.weights.tolist(), totals, strict=True))
-        self.trace.path = list(_path(self.log, 1 << int(lengths.argmax()), 1))
-        self.trace.assumed_loops = list(dict.fromkeys(map(machine.place, machine.dry_run.assumed_loops)))
+    def _weigh_log(self, weights: np.ndarray) -> None:
+        machine = self.machine
+        assert machine.workgroups is not None
+        lengths = np.zeros((machine.count, machine.dispatch.warps))
+        for (who, what, amount), times in self._entries():
+            self._totals[what] += float((amount * times) @ weights[who.groups])
+            if isinstance(what, Block):
+                lengths[who.groups[:, None], who.waves] += len(what.steps) * times[:, None]
+        totals, longest = lengths.sum(1).astype(int).tolist(), int(lengths.argmax())
+        self.trace.workgroups = list(zip(machine.workgroups.tolist(), weights.tolist(), totals, strict=True))
+        self.trace.path = list(_path(self.log, 1 << longest, longest // machine.dispatch.warps, 1))
 
     def _warn_of_conflicts(self, blocks: dict[Block, float]) -> None:
         """Only where LDS would be the CU's busiest unit, and be a tenth less so without them."""
@@ -183,7 +228,7 @@ class Tally(Observer):
                 ways = 1 + line.lds_conflict_cycles / sum(traffic[index].lds_cycles for index in mine)
                 message = f"bank conflicts make this line's LDS accesses take {ways:.1f} times as long"
                 cost = f"{line.lds_conflict_cycles:,} cycles; with none, the busiest unit has {saving:.0%} less to do"
-                machine.fault("bank-conflicts", mine[0], message, certain=True, cost=cost)
+                machine.fault("bank-conflicts", mine[0], message, Doubt.NONE, cost=cost)
 
     def _warn_of_scatter(self) -> None:
         """A line's instructions are taken together, since the cache serves what one fetched to the next."""
@@ -207,26 +252,27 @@ class Tally(Observer):
                 name = f"`{traffic[index].argument}`" if traffic[index].argument else "memory"
                 message = f"lanes lie far apart in {name}, and use {used:.0%} of each {_SECTOR}-byte cache line"
                 price = f"{1 / used:.0f} times the bytes that it needs, and {cost / moved:.0%} of the kernel's traffic"
-                machine.fault("uncoalesced", index, message, certain=True, cost=price)
+                machine.fault("uncoalesced", index, message, Doubt.NONE, cost=price)
 
 
-def _flatten(log: list, times: int) -> Iterator[tuple[int, Any, float, int]]:
-    for members, what, amount in log:
-        if isinstance(what, _Repeat):
-            yield from _flatten(what.entries, times * what.times)
+def _flatten(log: list[_Entry], times: np.ndarray) -> Iterator[tuple[_Entry, np.ndarray]]:
+    for entry in log:
+        if isinstance(entry.what, _Repeat):
+            yield from _flatten(entry.what.entries, times * entry.what.times)
         else:
-            yield members, what, amount, times
+            yield entry, times if len(entry.who.groups) == len(times) else times[entry.who.groups]
 
 
-def _path(log: list, wave: int, times: int) -> Iterator[tuple[tuple[int, ...], int]]:
+def _path(log: list[_Entry], wave: int, group: int, times: int) -> Iterator[tuple[tuple[int, ...], int]]:
+    """`wave` is one bit of a Subset's members, and `group` its workgroup."""
     run: list[int] = []
-    for members, what, _ in log:
-        if members & wave and isinstance(what, Block):
+    for who, what, _ in log:
+        if who.members & wave and isinstance(what, Block):
             run += what.indices
-        elif members & wave and isinstance(what, _Repeat):
+        elif who.members & wave and isinstance(what, _Repeat) and what.times[group]:
             if run:
                 yield tuple(run), times
             run = []
-            yield from _path(what.entries, wave, times * what.times)
+            yield from _path(what.entries, wave, group, times * int(what.times[group]))
     if run:
         yield tuple(run), times

@@ -90,7 +90,7 @@ def _one_lane(d: Decoder) -> None:
     """These ignore EXEC. Spilled SGPRs share a VGPR, so each lane is known or unknown on its own."""
     reads = "read" in d.name
     source, chosen = d.source(d.operands[1], "u32"), d.source(d.operands[2], "u32") if d.operands[2:] else None
-    key, inputs = d.writing(d.operands[0])[0], [key for key, _ in d.step.reads]
+    key, inputs = d.writing(d.operands[0])[0], d.keys_read()
     lane = np.arange(d.lanes)
     d.step.tracks_unknowns = True
 

@@ -23,6 +23,9 @@ class Lds:
         self.data = np.zeros(groups * self._stride, np.uint8)
         self.unknown: np.ndarray | None = None
 
+    def forget(self) -> None:
+        self.unknown = None
+
     def _announce(self, waves: Waves, access: Access) -> Access:
         """The access with its addresses brought within range, once the observers have seen it."""
         addresses, active = access.offsets, access.active
@@ -57,7 +60,7 @@ class Lds:
     def write(self, waves: Waves, access: Access) -> None:
         access = self._announce(waves, access)
         if access.offsets is None:
-            self.unknown = None
+            self.forget()
         elif access.data is not None or self.unknown is not None:
             offsets = self._offsets(waves, access.offsets)
             if access.data is not None:

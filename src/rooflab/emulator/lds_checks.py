@@ -1,6 +1,6 @@
 """Watches LDS: accesses that no barrier or wait orders, and bank conflicts.
 
-Workgroups and loop trips mostly repeat the same addresses, so each pattern and each pair of them is examined once.
+Workgroups and iterations mostly repeat the same addresses, so each pattern and each pair of them is examined once.
 """
 
 from collections import deque
@@ -75,10 +75,10 @@ class LdsChecks(Observer):
             self.machine.leave_unchecked(index, "unknown", "its LDS addresses depend on loaded values")
             return
         found = list(self._split(waves, access))
-        for pattern, groups, weight in found:
-            self.tally.add(waves, (index, "lds_cycles"), pattern.cycles[0] * weight)
+        for pattern, groups, having in found:
+            self.tally.add(waves, (index, "lds_cycles"), pattern.cycles[0] * having)
             if pattern.cycles[1]:
-                self.tally.add(waves, (index, "lds_conflict_cycles"), pattern.cycles[1] * weight)
+                self.tally.add(waves, (index, "lds_conflict_cycles"), pattern.cycles[1] * having)
             if access.kind == "read":
                 self._check_landed(waves, pattern, groups, history)
             for earlier in (history.writes,) if access.kind == "read" else (history.writes, history.reads):
@@ -136,20 +136,20 @@ class LdsChecks(Observer):
         for pattern, theirs in landing.items():
             history.landing[pattern] = history.landing.get(pattern, 0) | theirs
 
-    def _split(self, waves: Waves, access: Access) -> Iterator[tuple[_Pattern, int, float]]:
-        """Each distinct pattern, with the workgroups that have it and their weight."""
+    def _split(self, waves: Waves, access: Access) -> Iterator[tuple[_Pattern, int, int | np.ndarray]]:
+        """Each distinct pattern, with the workgroups that have it: as a bit set, and as a 1 or a 0 for each."""
         assert access.offsets is not None
         active = TRUE if access.active is None else access.active
         addresses = access.offsets if active is TRUE else np.where(active, access.offsets, -1)
         if len(addresses) == 1 or (addresses == addresses[:1]).all():
-            yield self._pattern(waves, access, addresses[0]), waves.group_members, waves.weight / len(waves.waves)
+            yield self._pattern(waves, access, addresses[0]), waves.group_members, 1
             return
         alike: dict[bytes, list[int]] = {}
         for n, each in enumerate(addresses):
             alike.setdefault(each.tobytes(), []).append(n)
         for rows in alike.values():
             pattern = self._pattern(waves, access, addresses[rows[0]])
-            yield pattern, _bits(waves.batch, waves.groups[rows]), float(waves.weights[rows].sum())
+            yield pattern, _bits(waves.batch, waves.groups[rows]), np.bincount(rows, minlength=len(addresses))
 
     def _pattern(self, waves: Waves, access: Access, addresses: np.ndarray) -> _Pattern:
         key = (access.instruction, waves.waves.tobytes(), addresses.tobytes())

@@ -1,29 +1,33 @@
-"""One launch: its workgroups in batches, and what was found."""
+"""One execution of a launch's workgroups, in batches."""
 
 import contextlib
 import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rooflab.emulator import start
 from rooflab.emulator.code import Block, Code
 from rooflab.emulator.counters import Counters, Tally, Trace
-from rooflab.emulator.dry import DryRun, sample
-from rooflab.emulator.events import ADVICE, Dispatch, Fault, Observer, Pointer, Stopped, Unchecked, UncheckedKind
+from rooflab.emulator.dataflow import Dataflow
+from rooflab.emulator.events import Dispatch, Observer, Pointer, Stopped
+from rooflab.emulator.findings import Doubt, Fault, Findings, Unchecked, UncheckedKind
 from rooflab.emulator.host import Host
 from rooflab.emulator.lds_checks import LdsChecks
+from rooflab.emulator.limit import NEVER_ENDS
 from rooflab.emulator.memory import ARGUMENTS, CONSTANTS, HOSTCALL, SLOT_BITS, Allocation, Memory
 from rooflab.emulator.races import Races
 from rooflab.emulator.scheduler import Batch
 from rooflab.emulator.waits import Waits
 from rooflab.emulator.waves import Waves
-from rooflab.isa.launch import RULES
 from rooflab.isa.places import Place
 from rooflab.isa.program import Program
+
+if TYPE_CHECKING:
+    from rooflab.emulator.dry.execution import DryRun
 
 # Enough lanes that numpy's cost for a call is small beside its work, and few enough that registers stay in cache.
 _BATCH_DWORDS, _FEWEST_LANES, _MOST_LANES = 2**21, 2**14, 2**16
@@ -33,7 +37,7 @@ _CONTENDING_LANES = 2**12
 
 @dataclass(frozen=True)
 class Outcome:
-    """`unchecked` is what a dry run could not check, or assumed. If it `stopped`, its counters are partial."""
+    """If the launch `stopped`, its counters are partial, and no program counts as checked."""
 
     faults: list[Fault]
     unchecked: list[Unchecked]
@@ -44,9 +48,21 @@ class Outcome:
 
 
 class Machine:
-    """`version` grows when global memory changes. `polled` identifies the last coherent read, until a loop yields."""
+    """Runs every workgroup, or in a dry run those with the linear ids `workgroups`, each standing for its weight.
 
-    def __init__(self, program: Program, memory: Memory, dispatch: Dispatch, workgroups: Any, weights: Any) -> None:
+    `version` grows when global memory changes. `polled` identifies the last coherent read, until a loop yields.
+    `doubt` is that of the waves that are running.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        memory: Memory,
+        dispatch: Dispatch,
+        findings: Findings,
+        workgroups: np.ndarray | None = None,
+        weights: np.ndarray | None = None,
+    ) -> None:
         self.program, self.memory, self.dispatch, self.dry = program, memory, dispatch, dispatch.dry
         self.code = Code.of(program)
         self.lanes = self.code.architecture.wave_size
@@ -55,8 +71,8 @@ class Machine:
         given = {ARGUMENTS: self.arguments, CONSTANTS: self.code.constants} | (
             {HOSTCALL: self.host.data} if self.host else {}
         )
-        for address, data in given.items():
-            memory.slots[address >> SLOT_BITS] = Allocation(address, len(data), data)
+        # These are the launch's own, since a dry run may count it while it is being emulated.
+        self.slots = memory.slots | {at >> SLOT_BITS: Allocation(at, len(data), data) for at, data in given.items()}
         pointers = [each for each in dispatch.arguments if isinstance(each, Pointer)]
         self.pointers = [(each, memory.slots.get(each.address >> SLOT_BITS)) for each in pointers]
         self.views: dict[Allocation, tuple[int, int]] = {}  # the addresses that its arguments span
@@ -64,12 +80,13 @@ class Machine:
             if allocation:
                 low, high = self.views.get(allocation, (pointer.address, 0))
                 self.views[allocation] = min(low, pointer.address), max(high, pointer.address + pointer.span)
+        self.count = math.prod(dispatch.grid) if workgroups is None else len(workgroups)
         self.workgroups, self.weights = workgroups, weights
+        self.findings, self.tally = findings, Tally(self)
         self.observers: Sequence[Observer] = ()
-        self.dry_run = DryRun(self) if dispatch.dry else None
-        self.version, self.polled = 0, -1
-        self.faults: dict[tuple[str, Place], Fault] = {}
-        self.unchecked: dict[tuple[Place, str], Unchecked] = {}
+        self.dry_run: DryRun | None = None
+        self.version, self.polled, self.doubt = 0, -1, Doubt.NONE
+        self.written: set[Allocation] = set()
         self.watched: dict[int, Callable[[Waves], None]] = {}
         self.watched_before: dict[int, Callable[[Waves], None]] = {}
 
@@ -93,25 +110,17 @@ class Machine:
     def place(self, index: int) -> Place:
         return self.code.instructions[index].place
 
-    def fault(
-        self, rule: str, index: int, message: str, certain: bool | None = None, cost: str = "", fix: str = ""
-    ) -> None:
-        """Keeps the first of a rule on each line. What follows a dry run's guess may never happen."""
-        if certain or (certain is None and not self.assumed):
-            place, advice = self.place(index), ADVICE[rule]
-            self.faults.setdefault((rule, place), Fault(rule, place, message, cost or advice[0], fix or advice[1]))
-        elif RULES[rule][0] == "error":
-            message = f"{rule} is possible, depending on loaded values: {message}"
-            self.unchecked.setdefault(
-                (self.place(index), rule), Unchecked(self.place(index), "possible", message, rule)
-            )
+    def contents(self, allocation: Allocation | None) -> np.ndarray | None:
+        """A dry run writes no tensor, so it does not know one that the kernel has written."""
+        return None if allocation is None or (self.dry and allocation in self.written) else allocation.data
 
-    @property
-    def assumed(self) -> bool:
-        return bool(self.dry_run and self.dry_run.assumed)
+    def fault(
+        self, rule: str, index: int, message: str, doubt: Doubt | None = None, cost: str = "", fix: str = ""
+    ) -> None:
+        self.findings.add(rule, self.place(index), message, self.doubt if doubt is None else doubt, cost, fix)
 
     def leave_unchecked(self, index: int, kind: UncheckedKind, reason: str) -> None:
-        self.unchecked[self.place(index), reason] = Unchecked(self.place(index), kind, reason)
+        self.findings.leave_unchecked(self.place(index), kind, reason)
 
     def trap(self, waves: Waves, index: int, text: str = "") -> None:
         who = self.program_id(waves.batch.ordinals[waves.groups[0]])
@@ -136,24 +145,46 @@ class Machine:
             return sorted((each for each in everything if each[0] in block.indices), key=lambda each: each[0])
         return runs
 
-    def run(self, progress: Callable[[int, int], None] | None) -> None:
+    def checks(self) -> list[Observer]:
+        """The counters and the sanitizer."""
+        waits = Waits(self)
+        return [self.tally, waits, Races(self), LdsChecks(self, waits, self.tally)]
+
+    def run(self, observers: Sequence[Observer], progress: Callable[[int, int], None] | None = None) -> bool:
+        """Whether every workgroup ran to its end."""
+        self.observers, has_ended = observers, False
+        with np.errstate(all="ignore"):
+            with contextlib.suppress(Stopped):
+                for observer in observers:
+                    observer.start()
+                self._run_batches(progress)
+                has_ended = True
+            for observer in observers:
+                observer.finish()
+        return has_ended
+
+    def outcome(self, has_ended: bool) -> Outcome:
+        counters, trace = self.tally.summary()
+        checked = self.count if has_ended else 0
+        return Outcome(self.findings.faults, self.findings.unchecked, counters, trace, not has_ended, checked)
+
+    def _run_batches(self, progress: Callable[[int, int], None] | None) -> None:
         """More workgroups start when those running have ended or can only wait, if the card has room for them."""
-        count, weights = (
-            math.prod(self.dispatch.grid) if self.workgroups is None else len(self.workgroups),
-            self.weights,
-        )
+        count = self.count
         lanes = min(max(_BATCH_DWORDS // (self.program.metadata.get("vgpr_count") or 1), _FEWEST_LANES), _MOST_LANES)
         if self.code.swaps:
             lanes = _CONTENDING_LANES
-        size = max(1, lanes // (self.lanes * self.dispatch.warps)) if weights is None else count
+        size = count if self.dry else max(1, lanes // (self.lanes * self.dispatch.warps))
         started, stuck = 0, list[Batch]()
         while started < count or stuck:
             version, waiting = self.version, sum(batch.unfinished for batch in stuck)
             room = min(size, count - started, count if self.dry else max(1, self.dispatch.resident) - waiting)
             if room > 0:
                 ordinals, started = np.arange(started, started + room), started + room
-                stuck.insert(0, batch := Batch(self, ordinals, np.ones(room) if weights is None else weights))
+                stuck.insert(0, batch := Batch(self, ordinals))
                 start.set_registers(batch.whole, self.program.descriptor, self.arguments, self.ids(ordinals))
+                if self.dry_run:
+                    self.dry_run.prepare(batch.whole)
             for batch in stuck:
                 while batch.take_turn() and batch.unfinished:
                     if progress:
@@ -164,8 +195,18 @@ class Machine:
             if progress:
                 progress(started, count)
 
+    def waits_for_memory(self, index: int) -> bool:
+        """Whether what other waves write could end the loops around this instruction."""
+        loops = self.code.flow.loops_around(index)
+        return not loops or Dataflow.of(self.code).waits_for_memory(loops[0])
+
     def _deadlock(self, batch: Batch, not_started: int) -> None:
         ordinal, index = batch.waiting_at()
+        if not self.waits_for_memory(index):
+            self.leave_unchecked(
+                self.code.flow.last_branch(self.code.flow.loops_around(index)[-1]), "limit", NEVER_ENDS
+            )
+            raise Stopped
         polls = (n for n in range(index, len(self.code.instructions)) if n in self.code.steps)
         index = next((n for n in polls if self.code.steps[n].unit == "memory" and self.code.steps[n].writes), index)
         message = f"program {self.program_id(ordinal)} loops for ever: nothing that runs changes what it waits for"
@@ -173,43 +214,3 @@ class Machine:
             message += f"; the card holds {self.dispatch.resident:,} programs at once, so {not_started:,} never start"
         self.fault("deadlock", index, message)
         raise Stopped
-
-
-def run(
-    program: Program,
-    memory: Memory,
-    dispatch: Dispatch,
-    *,
-    workgroups: Sequence[int] | np.ndarray | None = None,
-    observers: Sequence[Observer] | None = None,
-    watch: dict[int, Callable[[Waves], None]] | None = None,
-    before: dict[int, Callable[[Waves], None]] | None = None,
-    progress: Callable[[int, int], None] | None = None,
-) -> Outcome:
-    """Executes a launch, or in a dry run a sample of its workgroups.
-
-    `workgroups` chooses them instead, by x + X·(y + Y·z). `observers` replace the sanitizer and the counters, and see
-    every trip of every loop. `watch` calls a function after the instruction of each index, and `before` before it.
-    """
-    chosen, weights = None, None
-    if workgroups is not None:
-        chosen = np.asarray(workgroups, np.int64)
-        weights = np.ones(len(chosen)) if dispatch.dry else None
-    elif dispatch.dry:
-        chosen, weights = sample(dispatch.grid)
-    machine = Machine(program, memory, dispatch, chosen, weights)
-    tally, waits = Tally(machine), Waits(machine)
-    machine.watched, machine.watched_before = watch or {}, before or {}
-    machine.observers = observers or [tally, waits, Races(machine), LdsChecks(machine, waits, tally)]
-    if machine.dry_run and not observers:
-        machine.observers = [*machine.observers, machine.dry_run.skip_loops(tally)]
-    stopped = True
-    with np.errstate(all="ignore"):
-        with contextlib.suppress(Stopped):
-            machine.run(progress)
-            stopped = False
-        for observer in machine.observers:
-            observer.finish()
-    faults, unchecked = list(machine.faults.values()), list(machine.unchecked.values())
-    checked = 0 if stopped else math.prod(dispatch.grid) if chosen is None else len(chosen)
-    return Outcome(faults, unchecked, tally.counters, tally.trace, stopped, checked)

@@ -25,7 +25,7 @@ ARGUMENTS, CONSTANTS, HOSTCALL = (slot_address(slot) for slot in (1, 2, 3))
 
 @dataclass(eq=False)
 class Allocation:
-    """`data` is the storage's bytes, or None in a dry run."""
+    """`data` is the storage's bytes, or None where a dry run does not know them."""
 
     address: int
     nbytes: int

@@ -1,5 +1,6 @@
 """From an instruction's text to functions that read and write its operands."""
 
+import functools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -56,12 +57,23 @@ class Context:
     follows_mode: bool  # whether MODE may ever differ from IEEE arithmetic
 
 
+class Choice(NamedTuple):
+    """A result that a lane mask picks from two inputs, the one for a false lane first. A constant has no key."""
+
+    mask: int
+    keys: Sequence[int | None]
+    readers: Sequence[Reader]
+
+
 @dataclass(eq=False)
 class Step:
     """A decoded instruction.
 
     `flows` pairs inputs with the outputs that depend on them. `queue` names the counter that it is waited for by, and
-    `compared` reads a comparison's two sides. A memory instruction tracks unknown values itself.
+    `compared` reads a comparison's two sides. `choices` has the flows that only pick an input, by their numbers.
+
+    A memory instruction tracks unknown values itself. One of global memory reads its `address` from those registers,
+    and `check` makes its access without moving any data. It is `coherent` if it reads what other workgroups write.
     """
 
     index: int
@@ -76,12 +88,16 @@ class Step:
     writes_lds: bool = False
     waits: Mapping[str, int] = field(default_factory=dict)
     compared: Sequence[Reader] = ()
+    choices: dict[int, Choice] = field(default_factory=dict)
+    address: Sequence[int] = ()
+    check: Callable[[Waves], None] | None = None
+    coherent: bool = False
 
-    @property
+    @functools.cached_property
     def reads(self) -> list[Bits]:
         return [bits for reads, _ in self.flows for bits in reads]
 
-    @property
+    @functools.cached_property
     def writes(self) -> list[Bits]:
         return [bits for _, writes in self.flows for bits in writes]
 
@@ -116,6 +132,10 @@ class Decoder:
         """A list such as op_sel:[0,1], padded to four."""
         given = [int(each) for each in re.findall(r"\d+", self.modifiers.pop(name, ""))]
         return given + [default] * (4 - len(given))
+
+    def keys_read(self) -> list[int]:
+        """So far. The step's own `reads` and `writes` are for when it is complete."""
+        return [key for reads, _ in self.step.flows for key, _ in reads]
 
     def new_flow(self) -> None:
         self.step.flows.append(([], []))

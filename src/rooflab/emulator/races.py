@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from rooflab.emulator.events import VERBS, Access, Observer
+from rooflab.emulator.findings import Doubt
 from rooflab.emulator.memory import Allocation, as_elements, picked
 from rooflab.emulator.uses import writes_reached
-from rooflab.emulator.waves import FALSE, TRUE, Waves
+from rooflab.emulator.waves import FALSE, STALE, TRUE, ZERO, Waves
 
 if TYPE_CHECKING:
     from rooflab.emulator.machine import Machine
@@ -41,8 +42,9 @@ class _Entry(NamedTuple):
 class _Event(NamedTuple):
     instruction: int
     kind: str
-    certain: bool
+    doubt: Doubt
     coherent: bool = False
+    follows_poll: bool = False  # whether a dry run has guessed at a lock, a flag or a ticket before it
 
 
 class _Shadow:
@@ -117,7 +119,7 @@ def _program(tags: Any) -> Any:
 class Races(Observer):
     def __init__(self, machine: "Machine") -> None:
         self.machine, self.ordering = machine, _Ordering()
-        self._events = [_Event(0, "read", True)]
+        self._events = [_Event(0, "read", Doubt.NONE)]
         self._is_atomic = bytearray(1)  # by time; a coherent read counts
         self._logs: dict[Allocation, list[_Entry]] = defaultdict(list)
         self._kinds: dict[Allocation, set[str]] = defaultdict(set)
@@ -145,14 +147,15 @@ class Races(Observer):
     def access(self, waves: Waves, access: Access) -> None:
         allocation = access.allocation
         self.lds(waves, access)
-        if allocation is None or access.offsets is None or not allocation.slots:
+        if allocation is None or access.offsets is None or not allocation.slots or waves.registers[STALE] is not ZERO:
             return
         who = waves.batch.ordinals[waves.groups, None, None] << _WAVE_BITS | waves.waves[:, None]
         tags, kinds = who | len(self._events) << 32, self._kinds[allocation]
         # One lane's store past the caches is how AMD's stream-K kernels raise a flag.
         is_flag = access.kind == "write" and access.coherent and _is_one_lane(access)
         is_coherent = access.kind == "atomic" or access.coherent
-        self._events.append(_Event(access.instruction, access.kind, not self.machine.assumed, is_coherent))
+        follows_poll = bool(self.machine.dry_run and self.machine.dry_run.guesses.has_polled)
+        self._events.append(_Event(access.instruction, access.kind, self.machine.doubt, is_coherent, follows_poll))
         self._is_atomic.append(is_flag or (is_coherent and access.kind != "write"))
         kinds.add("flag" if is_flag else access.kind)
         barriers, releases = self._barriers(waves.batch)[waves.groups], access.releases
@@ -291,9 +294,12 @@ class Races(Observer):
             f"{who} {VERBS[event.kind]} {what}, which {whom} {VERBS[earlier.kind]} "
             f"at line {machine.place(earlier.instruction).line}, with no {missing} between them"
         )
-        # Two writes are harmless if they store the same value, which a dry run may not know.
-        unknown = machine.dry and event.kind == earlier.kind == "write" and access.data is None
-        machine.fault("race", access.instruction, message, certain=event.certain and not unknown, fix=fix)
+        doubt = max(event.doubt, earlier.doubt)
+        if machine.dry and event.kind == earlier.kind == "write" and access.data is None:
+            doubt = max(doubt, Doubt.POSSIBLE)  # Two writes are harmless if they store the same value.
+        if _program(tag ^ other) and (event.follows_poll or earlier.follows_poll):
+            doubt = Doubt.UNKNOWN  # The programs did not wait for each other as they would with real values.
+        machine.fault("race", access.instruction, message, doubt, fix=fix)
 
 
 def _is_one_lane(access: Access) -> bool:

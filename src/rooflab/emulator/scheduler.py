@@ -1,4 +1,7 @@
-"""Runs a batch of workgroups. The waves at the lowest address run together, so those that parted meet again."""
+"""Runs a batch of workgroups. The waves at the lowest address run together, so those that parted meet again.
+
+A dry run goes by the order of the control flow instead, in which all the waves in a loop begin each iteration together.
+"""
 
 import hashlib
 from typing import TYPE_CHECKING, Any
@@ -6,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rooflab.emulator.events import Stopped
+from rooflab.emulator.findings import Doubt
 from rooflab.emulator.lds import Lds
 from rooflab.emulator.operands import Unsupported
 from rooflab.emulator.waves import Waves, bitset
@@ -15,24 +19,25 @@ if TYPE_CHECKING:
 
 _READY, _YIELDED, _AT_BARRIER, _ENDED = range(4)
 _NEVER = 2**31
-# A loop lets other waves run each time that it polls memory, and after this many trips in any case.
-_TRIPS_A_TURN = 256
+# A loop lets other waves run each time that it polls memory, and after this many iterations in any case.
+_ITERATIONS_A_TURN = 256
 # A wait that counts its tries never repeats a state. This many with no change in memory are taken as endless.
 _MOST_POLLS = 2**14
 _DEEPEST_SPLIT = 8
 
 
 class Batch:
-    """`ordinals` numbers the workgroups within the launch, and each stands for `weights` of them in the counters."""
+    """`ordinals` numbers the workgroups within the launch."""
 
-    def __init__(self, machine: "Machine", ordinals: np.ndarray, weights: np.ndarray) -> None:
-        self.machine, self.ordinals, self.weights = machine, ordinals, weights
+    def __init__(self, machine: "Machine", ordinals: np.ndarray) -> None:
+        self.machine, self.ordinals = machine, ordinals
         self.shape = (len(ordinals), machine.dispatch.warps)
         self.lds = Lds(len(ordinals), machine.dispatch.lds_bytes, machine.dry)
         self.pc, self.state = np.full(self.shape, machine.code.entry), np.full(self.shape, _READY)
         self.whole = Waves(self, np.arange(self.shape[0]), np.arange(self.shape[1]))
         # Each set comes after the one that it split from.
         self._sets = [self.whole]
+        self._ranks = machine.code.flow_ranks if machine.dry else np.arange(len(machine.code.instructions) + 1)
         self.notes: dict[object, Any] = {}  # by observer
         self._seen: set[bytes] = set()
         self._idle_since, self._idle_turns, self._polls, self._polled = -1, 0, 0, -1
@@ -50,13 +55,13 @@ class Batch:
                 self.state[groups] = np.where(arrived[groups], _READY, _ENDED)
                 for observer in self.machine.observers:
                     observer.release(self, groups)
-            ready = np.where(self.state == _READY, self.pc, _NEVER)
-            if (pc := int(ready.min())) == _NEVER:
+            ready = np.where(self.state == _READY, self._ranks[self.pc], _NEVER)
+            if (first := int(ready.min())) == _NEVER:
                 return not self.unfinished or self._may_go_on()
-            chosen = ready == pc
+            chosen = ready == first
             pattern = chosen[chosen.any(1).argmax()]
             waves = self._set_of((chosen == pattern).all(1), pattern)
-            self._run(waves, pc, int(ready[~chosen].min(initial=_NEVER)))
+            self._run(waves, int(self.pc.flat[chosen.argmax()]), int(ready[~chosen].min(initial=_NEVER)))
 
     def waiting_at(self) -> tuple[int, int]:
         """A workgroup that has not ended, and where one of its waves spins."""
@@ -85,12 +90,12 @@ class Batch:
         return found
 
     def _run(self, waves: Waves, pc: int, others: int) -> None:
-        """Until these waves part, stop, or pass the address at which `others` are ready."""
-        machine, state, trips = self.machine, _READY, 0
+        """Until these waves part, stop, or pass the rank at which `others` are ready."""
+        machine, state, iterations, ranks = self.machine, _READY, 0, self._ranks
         observers, dry, index = machine.observers, machine.dry_run, pc
         target: int | np.ndarray = pc
         try:
-            while state == _READY and isinstance(target, int) and target < others:
+            while state == _READY and isinstance(target, int) and ranks[target] < others:
                 block = machine.code.block(target)
                 for observer in observers:
                     observer.block(waves, block)
@@ -101,12 +106,12 @@ class Batch:
                 if control is None:
                     continue
                 if control.run:
-                    target = dry.branch(waves, control) if dry else control.run(waves)
+                    target = dry.guesses.branch(waves, control) if dry else control.run(waves)
                     if not isinstance(target, int) and target.min() == target.max():
                         target = int(target.flat[0])
-                    if np.any(again := target <= index) and "branch" in control.name:
-                        trips += 1
-                        if not dry and (machine.polled != -1 or trips == _TRIPS_A_TURN):
+                    if not dry and np.any(again := target <= index) and "branch" in control.name:
+                        iterations += 1
+                        if machine.polled != -1 or iterations == _ITERATIONS_A_TURN:
                             self._polls = self._polls + 1 if self._polled == machine.polled != -1 else 0
                             self._polled, machine.polled = machine.polled, -1
                             self.state[waves.where] = np.where(again, _YIELDED, _READY)
@@ -121,7 +126,7 @@ class Batch:
                     machine.trap(waves, index)
         except Unsupported as error:
             text = machine.code.instructions[index].text
-            machine.fault("unsupported-instruction", index, f"`{text}` cannot be emulated: {error}", certain=True)
+            machine.fault("unsupported-instruction", index, f"`{text}` cannot be emulated: {error}", Doubt.NONE)
             raise Stopped from error
         self.state[waves.where], self.pc[waves.where] = state, target
 
@@ -148,4 +153,4 @@ class Batch:
             digest.update(value.tobytes())
         is_new = digest.digest() not in self._seen
         self._seen.add(digest.digest())
-        return is_new and self._polls < _MOST_POLLS
+        return is_new and (self._polls < _MOST_POLLS or not self.machine.waits_for_memory(self.waiting_at()[1]))

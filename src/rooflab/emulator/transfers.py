@@ -1,5 +1,6 @@
 """Loads, stores and atomics on global memory and scratch: scalar, flat, global and buffer instructions."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from rooflab.emulator import bounds
 from rooflab.emulator.atomics import Atomic
 from rooflab.emulator.events import VERBS, Access
-from rooflab.emulator.memory import HOSTCALL, gather, scatter
+from rooflab.emulator.memory import HOSTCALL, SLOT_BITS, Allocation, gather, scatter
 from rooflab.emulator.operands import Decoder, Unsupported, registers
 from rooflab.emulator.payload import Payload
 from rooflab.emulator.waves import ALL_BITS, KNOWN, M0, SCRATCH, TRUE, UNKNOWN, Waves, select
@@ -17,7 +18,7 @@ from rooflab.emulator.waves import ALL_BITS, KNOWN, M0, SCRATCH, TRUE, UNKNOWN, 
 # The last word of the descriptor through which gfx90a reaches scratch.
 SCRATCH_DESCRIPTOR = 0x5C7A7C40
 # Triton masks a lane of a buffer instruction by giving it this offset, to which the instruction may add a little.
-_MASKED, _MASK_SLACK = 2**31, 2**13
+MASKED_OFFSET, _MASK_SLACK = 2**31, 2**13
 
 Addresses = Callable[[Waves], tuple[np.ndarray, np.ndarray | None]]
 
@@ -37,36 +38,59 @@ class _Site(NamedTuple):
     def accesses(self, waves: Waves, data: np.ndarray | None = None) -> list[Access]:
         """One for each allocation that it reaches."""
         machine, active = waves.machine, None if self.scalar else waves.active
-        found: list = [(None, None, active)]
-        if machine.dry and waves.unknown(self.address_keys, active):
-            machine.leave_unchecked(self.instruction, "unknown", "its addresses or its mask depend on loaded values")
+        verb, size = VERBS[self.kind], self.size - self.slack
+        if machine.dry_run and waves.unknown(self.address_keys, active):
+            machine.dry_run.guesses.unknown_address(self.instruction)
+            self._check_known_lanes(waves, verb, size)
+            found: list = [(None, None, active)]
         else:
-            verb, size = VERBS[self.kind], self.size - self.slack
             found = bounds.locate(waves, self.instruction, verb, *self.addresses(waves), size)
         return [
             Access(self.instruction, self.kind, tensor, offsets, lanes, self.size, data, self.coherent, self.scalar)
             for tensor, offsets, lanes in found
         ]
 
+    def _check_known_lanes(self, waves: Waves, verb: str, size: int) -> None:
+        marks = [waves.registers[~key] for key in self.address_keys]
+        if self.scalar or any(each is UNKNOWN for each in marks):
+            return
+        before, known = waves.active, functools.reduce(np.bitwise_or, marks) == 0
+        waves.active = known if before is None else known & before
+        bounds.locate(waves, self.instruction, verb, *self.addresses(waves), size)
+        waves.active = before
+
+    def check(self, waves: Waves) -> None:
+        """Makes the access, but moves no data."""
+        for access in self.accesses(waves):
+            _announce(waves, access)
+
     def padded(self, data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         return np.pad(data, (0, self.slack)) if self.slack and offsets.max() + self.size > len(data) else data
 
     def read(self, waves: Waves) -> np.ndarray | None:
-        """A lane that takes no part reads 0."""
-        result = None
+        """A lane that takes no part reads 0. None if a dry run does not know what is read."""
+        machine, result = waves.machine, None
         for access in [_announce(waves, each) for each in self.accesses(waves)]:
-            if not access.allocation or access.allocation.data is None or access.offsets is None:
+            if (data := machine.contents(access.allocation)) is None or access.offsets is None:
+                if machine.dry_run and (access.offsets is None or access.offsets.shape[2] > 1):
+                    machine.dry_run.guesses.lane_loads.add(self.instruction)
                 return None
-            dwords = gather(self.padded(access.allocation.data, access.offsets), access.offsets, self.size)
+            dwords = gather(self.padded(data, access.offsets), access.offsets, self.size)
             if access.active is not None and access.active is not waves.active:
                 dwords = dwords * access.active[..., None]
             result = dwords if result is None else result | dwords
-        if result is None and not waves.machine.dry:
+        if result is None and (not machine.dry or machine.contents(self._nearest(waves)) is not None):
             return np.zeros((1, 1, 1, -(-self.size // 4)), np.uint32)
         return result
 
+    def _nearest(self, waves: Waves) -> Allocation | None:
+        """The tensor that the first lane points at or near, even if it is masked."""
+        return waves.machine.slots.get(int(self.addresses(waves)[0].flat[0]) >> SLOT_BITS)
+
 
 def _announce(waves: Waves, access: Access) -> Access:
+    if access.kind != "read" and access.allocation and access.allocation.slots:
+        waves.machine.written.add(access.allocation)
     if access.coherent and access.kind != "write" and access.offsets is not None:
         waves.machine.polled = int(access.offsets.sum())
     for observer in waves.machine.observers:
@@ -96,7 +120,7 @@ def _buffer_addresses(d: Decoder, vector: str, descriptor: str, scalar: str, kin
         if int(offsets.max()) + size > int(records.min()):
             outside = offsets.astype(np.int64) + size > records
             # A descriptor that has its tensor's real size is meant to clip.
-            stray = outside & (offsets - _MASKED >= _MASK_SLACK) & (records >= _MASKED - 16)
+            stray = outside & (offsets - MASKED_OFFSET >= _MASK_SLACK) & (records >= MASKED_OFFSET - 16)
             if (stray := stray if active is None else stray & active).any():
                 bounds.report(waves, index, VERBS[kind], base + offsets.view(np.int32), stray, size, swallowed=True)
             active = ~outside if active is None else active & ~outside
@@ -141,11 +165,12 @@ def decode(d: Decoder) -> None:
         addresses = (
             _flat_addresses(d, *texts) if space != "scratch" else _scratch_addresses(d, texts, d.number("offset"))
         )
-    keys = [key for key, _ in d.step.reads]
+    keys = d.keys_read()
     site = _Site(d.step.index, kind, payload.size, addresses, keys, coherent)
     if kind != "write" and d.step.index in d.context.word_atomics:
         # The load that starts a compare-and-swap loop is part of the atomic.
         site = site._replace(slack=3 * (payload.size == 4), coherent=coherent or kind == "read")
+    d.step.address, d.step.check, d.step.coherent = keys, site.check, site.coherent and kind != "write"
     if atomic:
         d.step.run = _atomic(d, site, atomic, source, target if returns else "")
     elif to_lds:
@@ -170,9 +195,9 @@ def _store(site: _Site, payload: Payload) -> Callable[[Waves], None]:
         data = None if waves.machine.dry and payload.is_unknown(waves) else payload.take(waves)
         for access in site.accesses(waves, data):
             _announce(waves, access)
-            if access.allocation and access.allocation.data is not None and data is not None:
+            if (contents := waves.machine.contents(access.allocation)) is not None and data is not None:
                 assert access.offsets is not None
-                scatter(access.allocation.data, access.offsets, data, site.size, access.active)
+                scatter(contents, access.offsets, data, site.size, access.active)
                 waves.machine.version += 1
 
     return run
@@ -190,7 +215,8 @@ def _atomic(d: Decoder, site: _Site, atomic: Atomic, source: str, target: str) -
         found, is_known = np.zeros((1, 1, 1, count), np.uint32), not waves.machine.dry
         for access in site.accesses(waves):
             releases: Any = TRUE
-            if access.allocation and access.allocation.data is not None and access.offsets is not None:
+            is_held = access.allocation and not (waves.machine.dry and access.allocation.slots)
+            if is_held and access.allocation and access.allocation.data is not None and access.offsets is not None:
                 offsets = np.broadcast_to(access.offsets, waves.shape)
                 data = site.padded(access.allocation.data, offsets)
                 old, changed = atomic.apply(data, offsets, access.active, operands, bool(target))
@@ -227,7 +253,7 @@ def _decode_scalar_load(d: Decoder, payload: Payload, texts: list[str], coherent
     base, offset = d.source(texts[0], "i64"), d.number("offset")
     more = d.source(texts[1], "u32" if registers(texts[1]) else "i32")
     d.step.queue, size = "sm", payload.size
-    keys = [key for key, _ in d.step.reads]
+    keys = d.keys_read()
 
     def addresses(waves: Waves) -> tuple[np.ndarray, None]:
         return (base(waves) + offset + more(waves)) & -min(size, 4), None
@@ -236,6 +262,7 @@ def _decode_scalar_load(d: Decoder, payload: Payload, texts: list[str], coherent
     slack = 0 if size < 4 else 3 if size == 4 else size // 4 * (size >= 16)
     coherent |= d.step.index in d.context.word_atomics
     site = _Site(d.step.index, "read", size, addresses, keys, coherent, scalar=True, slack=slack)
+    d.step.address, d.step.check, d.step.coherent = keys, site.check, coherent
     d.step.run = lambda waves: payload.give(waves, site.read(waves))
 
 

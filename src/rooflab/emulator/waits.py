@@ -8,6 +8,7 @@ import numpy as np
 
 from rooflab.emulator.code import Block
 from rooflab.emulator.events import Observer
+from rooflab.emulator.findings import Doubt
 from rooflab.emulator.waves import AGPR, VGPR, WAITS, Waves, collapse, uniform
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Waits(Observer):
             message = (
                 f"`{texts[0]}` uses {name} before any wait covers `{texts[1]}` (line {self.machine.place(load).line})"
             )
-            self.machine.fault("missing-wait", user, message, certain=True)
+            self.machine.fault("missing-wait", user, message, Doubt.NONE)
         self.in_flight = passage.in_flight
         return passage.state
 

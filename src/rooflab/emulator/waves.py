@@ -6,7 +6,7 @@ workgroup, wave or lane is computed once. Arrays are never changed in place: the
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 # Keys of the register file. SGPRs start at 0. A lane's scratch memory is a register for each dword.
 VCC, TTMP, M0, NULL, EXEC, SCC, MODE, WAITS = 106, 108, 124, 125, 126, 128, 129, 130
 VGPR, AGPR, SCRATCH = 256, 512, 1024
+# A dry run keeps what it knows of a wave in registers too, so that it parts and rejoins with them: the guess that the
+# wave is in, the doubt that follows, the iterations until its prefetched values are fresh, and overflowed bits.
+GUESS, DOUBT, STALE, LOST = 131, 132, 133, 2**24
 ALL_BITS = 0xFFFFFFFF
 
 
@@ -27,6 +30,16 @@ def uniform(value: Any, dtype: Any = np.uint32) -> np.ndarray:
 KNOWN = ZERO = uniform(0)
 UNKNOWN = uniform(ALL_BITS)
 TRUE, FALSE = uniform(True, bool), uniform(False, bool)
+
+
+def is_program_state(key: int) -> bool:
+    """Whether this register holds the program's own values."""
+    return 0 <= key < LOST and not MODE <= key < VGPR
+
+
+def marks_of(lanes: np.ndarray) -> np.ndarray:
+    """The marks of a register that is unknown in these lanes."""
+    return KNOWN if not lanes.any() else UNKNOWN if lanes.all() else lanes * np.uint32(ALL_BITS)
 
 
 def collapse(array: np.ndarray) -> np.ndarray:
@@ -47,6 +60,23 @@ def select(mask: np.ndarray | None, yes: np.ndarray, no: np.ndarray) -> np.ndarr
 
 def bitset(mask: Any) -> int:
     return int.from_bytes(np.packbits(mask, axis=None, bitorder="little").tobytes(), "little")
+
+
+class Subset(NamedTuple):
+    """The same waves of each of some workgroups of a batch. `members` has a bit for each."""
+
+    members: int
+    groups: np.ndarray
+    waves: np.ndarray
+
+
+def narrowed(value: np.ndarray, whole: Subset, part: Subset) -> np.ndarray:
+    """The rows of a value that belong to a part of the waves that it was computed for."""
+    if whole.members != part.members:
+        for axis, (everyone, chosen) in enumerate([(whole.groups, part.groups), (whole.waves, part.waves)]):
+            if value.shape[axis] > len(chosen):
+                value = value.take(np.searchsorted(everyone, chosen), axis)
+    return value
 
 
 class Registers(dict[int, np.ndarray]):
@@ -74,8 +104,7 @@ class Waves:
         members = np.zeros(batch.shape, bool)
         members[self.where] = True
         self.members, self.group_members = bitset(members), bitset(members.any(1))
-        self.weights = batch.weights[groups]
-        self.weight = float(self.weights.sum()) * len(waves)
+        self.subset, self.size = Subset(self.members, groups, waves), len(groups) * len(waves) * self.lanes
         self.registers = Registers(self._inherit if parent else None)
         self.active: np.ndarray | None = None
         self._packs: dict[Hashable, tuple[Sequence[np.ndarray], Any]] = {}
@@ -104,6 +133,15 @@ class Waves:
                 merged[:] = old
                 merged[where] = value
                 whole[key] = collapse(merged) if key < VGPR else merged
+
+    def snapshot(self) -> dict[int, np.ndarray]:
+        """Every register, also those that are still to be taken from the set that these waves split from."""
+        ancestor = self.parent
+        while ancestor:
+            for key in ancestor.registers.keys() - self.registers.keys():
+                self.registers[key] = self.registers.inherited[key] = self._inherit(key)
+            ancestor = ancestor.parent
+        return dict(self.registers)
 
     def forget(self) -> None:
         """These waves have ended."""
@@ -141,8 +179,11 @@ class Waves:
         """The lane mask that starts at this SGPR, as booleans."""
         return self.pack(range(key, key + self.lanes // 32), "mask", _unpack_mask)
 
+    def _mask_words(self, mask: np.ndarray) -> np.ndarray:
+        return collapse(np.packbits(self.by_lane(mask), -1, "little").view(np.uint32))
+
     def set_mask(self, key: int, mask: np.ndarray) -> None:
-        words = collapse(np.packbits(self.by_lane(mask), -1, "little").view(np.uint32))
+        words = self._mask_words(mask)
         self.registers[key] = words[..., :1]
         if self.lanes == 64:
             self.registers[key + 1] = words[..., 1:]
@@ -161,6 +202,16 @@ class Waves:
             if bits is not KNOWN and (bits is UNKNOWN or select(active, bits, KNOWN).any()):
                 return True
         return False
+
+    def unknown_lanes(self, key: int) -> np.ndarray:
+        """The unknown lanes of the mask that starts at this SGPR."""
+        marks = [self.registers[~each] for each in range(key, key + self.lanes // 32)]
+        return FALSE if all(each is KNOWN for each in marks) else _unpack_mask(marks)
+
+    def set_unknown_lanes(self, key: int, lanes: np.ndarray) -> None:
+        words = None if lanes.all() else self._mask_words(lanes)
+        for word in range(self.lanes // 32):
+            self.mark(key + word, ALL_BITS, UNKNOWN if words is None else words[..., word : word + 1])
 
     def mark(self, key: int, bits: int, unknown: np.ndarray) -> None:
         """Record which of the bits just written to a register are unknown."""

@@ -4,16 +4,19 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rooflab.isa.control_flow import ControlFlow
 from rooflab.isa.places import Place, Sources, unescape
 
 _WORD = re.compile(r",|(?:[^\s,(\[]|\((?:[^()]|\([^()]*\))*\)|\[[^\]]*\])+")
 _MODIFIER = re.compile(r"(\w+):(.*)")
 _NAME = re.compile(r"(?:\{\s*)?(?:@!?%?\w+\s+)?([a-zA-Z][\w.:]*)(?<!:)(?=[\s;]|$)")
 _LABEL = re.compile(r"([\w.$]+):(?!:)\s*")
+# How the names of the instructions that branch or return begin: AMD's, then PTX's.
+_TRANSFERS = ("s_branch", "s_cbranch", "s_setpc", "s_set_pc", "s_endpgm", "bra", "ret", "exit")
 _DATA_BYTES = {".byte": 1, ".short": 2, ".long": 4, ".quad": 8}
 
 
@@ -36,7 +39,7 @@ class Instruction(NamedTuple):
     name: str
     text: str
     place: Place
-    loop_depth: int
+    loop_depth: int = 0
     column: int = 0  # Tells the calls on one line apart.
 
     @property
@@ -72,6 +75,7 @@ class Program:
     descriptor: Mapping[str, int] = field(default_factory=dict)
     metadata: Mapping[str, int] = field(default_factory=dict)
     parameters: tuple[Parameter, ...] = ()
+    flow: ControlFlow = field(default_factory=lambda: ControlFlow(()))
 
     @classmethod
     def parse(cls, assembly: str, sources: Sources, start: Place) -> "Program":
@@ -85,6 +89,12 @@ class Program:
                 labels[item] = len(instructions)
             else:
                 instructions.append(item)
+        flow = ControlFlow([_successors(instructions, labels, index) for index in range(len(instructions))])
+        for block in flow.blocks.values():
+            if depth := flow.depth(block.start):
+                instructions[block.start : block.stop] = [
+                    instructions[index]._replace(loop_depth=depth) for index in block
+                ]
         name = re.search(r"\.amdhsa_kernel\s+(\S+)", code)
         arch = re.search(r'\.amdgcn_target\s+".*?(gfx\w+)', code)
         parameters = re.findall(r"\.offset:\s+(\d+)\s+\.size:\s+(\d+)\s+\.value_kind:\s+(\w+)", notes)
@@ -98,30 +108,32 @@ class Program:
             {key: int(value) for key, value in re.findall(r"\.amdhsa_(\w+) (\d+)$", code, re.MULTILINE)},
             metadata or {"local_bytes": sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", code)))},
             tuple(Parameter(int(offset), int(size), kind) for offset, size, kind in parameters),
+            flow,
         )
 
     def successors(self, index: int) -> tuple[int, ...]:
-        """The instructions of AMD code that may run right after this one. A call is stepped over."""
-        instruction = self.instructions[index]
-        following = (index + 1,) if index + 1 < len(self.instructions) else ()
-        if instruction.name.startswith(("s_branch", "s_cbranch")) and instruction.operands[0] in self.labels:
-            target = (self.labels[instruction.operands[0]],)
-            return target if instruction.name == "s_branch" else target + following
-        if instruction.name.startswith(("s_setpc", "s_set_pc")):
-            # A branch too long for 16 bits adds its distance to the program counter; any other of these returns.
-            before = " ".join(each.text for each in self.instructions[max(0, index - 4) : index])
-            far = re.search(r"\((\.LBB\w+)-\.Lpost_getpc", before)
-            return (self.labels[far[1]],) if far else ()
-        return () if instruction.name == "s_endpgm" else following
+        """The instructions that may run right after this one. A call is stepped over."""
+        return _successors(self.instructions, self.labels, index)
 
-    @functools.cached_property
-    def blocks(self) -> tuple[range, ...]:
-        """The basic blocks of AMD code, in order, as ranges of indices."""
-        starts = {0, len(self.instructions)}
-        for index in range(len(self.instructions)):
-            if (after := self.successors(index)) != (index + 1,):
-                starts |= {index + 1, *after}
-        return tuple(itertools.starmap(range, itertools.pairwise(sorted(starts))))
+
+def _successors(instructions: Sequence[Instruction], labels: Mapping[str, int], index: int) -> tuple[int, ...]:
+    name, text, *_ = instructions[index]
+    following = (index + 1,) if index + 1 < len(instructions) else ()
+    if not name.startswith(_TRANSFERS):
+        return following
+    if name.startswith(("s_setpc", "s_set_pc")):
+        # A branch too long for 16 bits adds its distance to the program counter; any other of these returns.
+        before = " ".join(each.text for each in instructions[max(0, index - 4) : index])
+        far = re.search(r"\((\.LBB\w+)-\.Lpost_getpc", before)
+        return (labels[far[1]],) if far else ()
+    is_conditional = name.startswith("s_cbranch") or "@" in text
+    if name.startswith(("s_endpgm", "ret", "exit")):
+        return following if is_conditional else ()
+    # PTX's inline assembly repeats its labels, so only the compiler's own are followed there.
+    label = text.split()[-1].rstrip(";")
+    if labels.get(label, len(instructions)) == len(instructions) or (name.startswith("bra") and label[0] != "$"):
+        return following
+    return (labels[label], *following) if is_conditional else (labels[label],)
 
 
 def _read_code(code: str, sources: Sources, place: Place) -> Iterator[Instruction | str]:
@@ -133,15 +145,11 @@ def _read_code(code: str, sources: Sources, place: Place) -> Iterator[Instructio
     by_name = {os.path.basename(file): file for file in [*files.values(), sources.compiled_from]}
     is_ptx = ".target sm_" in code
     places: dict[str, Place | None] = {}
-    depth, column, inline = 0, 0, False
+    column, inline = 0, False
     for line in code.splitlines():
         text, _, comment = line.partition("//" if is_ptx else ";")
         text = text.strip()
         inline = comment == ";#ASMSTART" or (inline and comment != ";#ASMEND")
-        if line.startswith((".LBB", "$L__BB", "; %bb.", "// %bb.")):
-            depth = 0
-        if "Depth=" in comment and (loop := re.search(r"(?:in Loop:|Loop Header:).*Depth=(\d+)", comment)):
-            depth = int(loop[1])
         if label := _LABEL.match(text):
             yield label[1]
             text = text[label.end() :]
@@ -155,9 +163,9 @@ def _read_code(code: str, sources: Sources, place: Place) -> Iterator[Instructio
                 place, column = known, int(at[3])
         elif inline and (words := text.partition("//")[0].split()):
             # Even a directive: it may stand for instructions, so the emulator must not pass over it.
-            yield Instruction(words[0].lower(), " ".join(words), place, depth, column)
+            yield Instruction(words[0].lower(), " ".join(words), place, column=column)
         elif (name := _NAME.match(text)) and line[0] in " \t":
-            yield Instruction(name[1], " ".join(text.split()), place, depth, column)
+            yield Instruction(name[1], " ".join(text.split()), place, column=column)
 
 
 def _read_data(code: str) -> dict[str, bytes]:

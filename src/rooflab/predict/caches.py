@@ -6,11 +6,10 @@ they share once. What an earlier round fetched is still there if not much more t
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from rooflab.predict.card import Card
-from rooflab.predict.steps import Schedule
 from rooflab.predict.work import Stream, Work
 
 
@@ -31,7 +30,7 @@ def still_held(passed_bytes: float, capacity: float) -> float:
 def _missed(streams: Sequence[Stream], sizes: Sequence[float], at_once: int, capacity: float) -> list[float]:
     """The share of each stream that misses a cache. `sizes` is what one workgroup fetches of each."""
     misses, passed = [0.0] * len(streams), 0.0
-    last_use: dict[tuple[int, bool], float] = {}
+    last_use: dict[tuple[Hashable, bool], float] = {}
     for first in range(0, max((len(stream.starts) for stream in streams), default=0), at_once):
         for index, (stream, size) in enumerate(zip(streams, sizes, strict=True)):
             starts = {(start, stream.writes) for start in stream.starts[first : first + at_once]}
@@ -56,12 +55,12 @@ def _capped(streams: Sequence[Stream], amounts: Sequence[float], capacity: float
     return capped
 
 
-def traffic(work: Work, schedule: Schedule, card: Card, warm: bool) -> list[Traffic]:
+def traffic(work: Work, card: Card, warm: bool) -> list[Traffic]:
     """For each of `work.streams`. If `warm`, the tensors start in whichever cache holds them all."""
     streams, sizes = work.streams, [0.0] * len(work.streams)
-    for step, count in zip(schedule.steps, schedule.counts, strict=True):
-        if (index := step.access.stream) is not None:
-            sizes[index] += count * step.access.bytes * streams[index].fetched * work.warps * work.mean
+    for index, amount in work.asked.items():
+        if (number := work.accesses[index].stream) is not None:
+            sizes[number] += amount * streams[number].fetched
     at_once = max(1, card.multiprocessors * work.resident // card.xcds)
 
     def past(capacity: float, copies: int) -> list[float]:
@@ -70,7 +69,7 @@ def traffic(work: Work, schedule: Schedule, card: Card, warm: bool) -> list[Traf
         for stream, share, size in zip(streams, shares, sizes, strict=True):
             if stream.tensor is None:
                 share = 1 - still_held(stream.tensor_bytes / card.xcds, capacity)
-            # The rest of a line that is used in part is still in L2 when a later trip or a neighbour wants it.
+            # The rest of a line that is used in part is still in L2 when a later iteration or a neighbour wants it.
             amount = share * size * work.workgroups
             amounts.append(min(amount, max(amount / max(stream.fetched, 1), stream.tensor_bytes)))
         return _capped(streams, amounts, capacity, copies)

@@ -125,7 +125,7 @@ def _join(times: Sequence[float], p: float) -> list[float]:
 
 @functools.lru_cache(maxsize=8)
 def _traffic(work: Work, card: Card, warm: bool) -> list[Traffic]:
-    return caches.traffic(work, steps.schedule_of(work), card, warm)
+    return caches.traffic(work, card, warm)
 
 
 def _round(

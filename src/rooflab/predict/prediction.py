@@ -2,7 +2,7 @@
 
 import linecache
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from rooflab.isa.places import Place, display_path
 from rooflab.predict.caches import traffic
 from rooflab.predict.card import Card
 from rooflab.predict.constants import CONSTANTS, SPREAD, UNVALIDATED_SPREAD, Constants
-from rooflab.predict.model import Estimate, estimate, time_schedule
+from rooflab.predict.model import TERMS, Estimate, estimate, time_schedule
 from rooflab.predict.steps import Schedule, Step, schedule_of
 from rooflab.predict.tracing import LINE, work_of
 from rooflab.predict.work import Work
@@ -26,7 +26,14 @@ _UNKNOWN: dict[str, Any] = dict.fromkeys(
 # Spills stall the loads around them too, so they are named as the bound if they cost this much of the time.
 _SPILL_BOUND = 1 / 3
 _SPILL_DOUBT = 0.1
-_STRAY = "accesses outside a tensor are neither counted nor timed, so mending them may add time"
+_STRAY = "accesses outside a tensor are neither counted nor timed, so fixing them may add time"
+# Shares of the work that rest on guesses. Past the second and the third, the narrow and the wide range would not hold
+# if none of that work were done.
+_GUESSED_FOR_A_NOTE, _GUESSED_FOR_WIDER_RANGE, _GUESSED_FOR_NO_TIME = 0.05, 0.25, 0.55
+_HOW_TO_GIVE_VALUES = (
+    "give them in a small integer or boolean tensor that the script makes from real values and no kernel writes, "
+    "such as torch.tensor(lengths).cuda()"
+)
 # These rules' findings are notes where their fix would save less than this share of the launch.
 _NOTES_IF_CHEAP, _CHEAP = ("narrow-loads", "uncoalesced", "bank-conflicts"), 0.01
 
@@ -67,7 +74,10 @@ def _saving(finding: Finding, work: Work, card: Card, constants: Constants, us: 
             each._replace(fetched=min(each.fetched, 1)) if each.place == place else each for each in work.streams
         )
         work = replace(work, streams=tuple(streams))
-    return max(0, us - time_schedule(work, schedule, traffic(work, schedule, card, warm=False), card, constants).us)
+    if finding.rule == "spills":
+        scratch = {number for number, stream in enumerate(work.streams) if stream.tensor is None}
+        work = replace(work, asked={at: n for at, n in work.asked.items() if work.accesses[at].stream not in scratch})
+    return max(0, us - time_schedule(work, schedule, traffic(work, card, warm=False), card, constants).us)
 
 
 def _priced(finding: Finding, saving: float | None, us: float) -> Finding:
@@ -105,7 +115,28 @@ def _doubts(launch: Launch, constants: Constants, spilling: float) -> Iterator[s
         yield "no published time validates the cost of spills, so the range is wider"
     if launch.count("global_atomic", "buffer_atomic", "flat_atomic"):
         yield "atomics are timed as if no two met at one address, so the range is wider"
-    yield from (f"{each}, so the range is wider" for each in launch.work.assumed_loops)
+
+
+def _guessed_share(work: Work, gpu: Gpu, instructions: Collection[int]) -> float:
+    """The share of the floor or of the time, whichever is more, that these instructions take. Launching is left out."""
+    rest, shares = work.without(instructions), []
+    for terms in ((), tuple(term for term in TERMS if term != "launch")):
+        whole = estimate(work, gpu, terms=terms).us
+        shares.append(1 - estimate(rest, gpu, terms=terms).us / whole if whole else 0)
+    return max(shares)
+
+
+def _weigh_guesses(work: Work, gpu: Gpu) -> tuple[float, str]:
+    """The share of the work that rests on a dry run's guesses, and a sentence about the guess that decides most."""
+    if not work.guesses:
+        return 0, ""
+    if counts := [guess for guess in work.guesses if guess.is_count]:
+        share, place, what = 1.0, counts[0].place, "a loop's count depends on values that the dry run lacks"
+    else:
+        share = _guessed_share(work, gpu, frozenset().union(*(guess.instructions for guess in work.guesses)))
+        largest = max(work.guesses, key=lambda guess: sum(work.asked.get(index, 1) for index in guess.instructions))
+        place, what = largest.place, f"values that the dry run lacks decide whether {share:.0%} of the work is done"
+    return share, f"{display_path(place.file)}:{place.line}: {what}"
 
 
 def predicted(launch: Launch, gpu: Gpu) -> Launch:
@@ -114,11 +145,20 @@ def predicted(launch: Launch, gpu: Gpu) -> Launch:
     if not work or not card or not constants:
         notes = (f"the time model has no figures for the {gpu.name}",) if work else ()
         return replace(launch, gpu=gpu.id, predicted_notes=notes, costliest_lines=(), **_UNKNOWN)
+    guessed, guess = _weigh_guesses(work, gpu)
+    if guessed > _GUESSED_FOR_NO_TIME:
+        notes = (f"{guess}, so no time is predicted; {_HOW_TO_GIVE_VALUES}",)
+        return replace(launch, gpu=gpu.id, predicted_notes=notes, costliest_lines=(), **_UNKNOWN)
     cold = estimate(work, gpu)
     findings = [_priced(each, _saving(each, work, card, constants, cold.us), cold.us) for each in launch.findings]
     spilling = sum(each.cost_us or 0 for each in findings if each.rule == "spills") / cold.us
-    doubts = tuple(_doubts(launch, constants, spilling))
-    strays = any(each.rule in ("out-of-bounds", "offset-overflow") for each in findings)
+    doubts, remarks = tuple(_doubts(launch, constants, spilling)), list[str]()
+    if guessed > _GUESSED_FOR_WIDER_RANGE:
+        doubts += (f"{guess}; it was counted, so the range is wider",)
+    elif guessed > _GUESSED_FOR_A_NOTE:
+        remarks.append(f"{guess}; it was counted")
+    if any(each.rule in ("out-of-bounds", "offset-overflow") for each in findings):
+        remarks.append(_STRAY)
     spread = UNVALIDATED_SPREAD if doubts else SPREAD
     floor = estimate(work, gpu, terms=()).us
     return replace(
@@ -131,7 +171,7 @@ def predicted(launch: Launch, gpu: Gpu) -> Launch:
         predicted_low_us=max(floor, cold.us / spread),
         predicted_high_us=cold.us * spread,
         predicted_bound="spills" if spilling > _SPILL_BOUND else cold.bound,
-        predicted_notes=doubts + work.assumed_branches[:1] + (_STRAY,) * strays,
+        predicted_notes=(*doubts, *remarks),
         costliest_lines=tuple(_costliest_lines(launch, cold)),
     ).with_findings(findings)
 
@@ -147,9 +187,4 @@ def observe(launch: Launch, outcome: Outcome, gpu: Gpu, memory: Memory, dispatch
     work = work_of(
         launch.program, trace, memory, dispatch, launch.architecture, held.workgroups, card.xcds if card else 1
     )
-    assumed = [
-        f"{display_path(at.file)}:{at.line}: {reason}" for at, _, reason, _ in outcome.unchecked if "assumed" in reason
-    ]
-    loops = tuple(each for each in assumed if "trip count" in each)
-    work = replace(work, assumed_loops=loops, assumed_branches=tuple(each for each in assumed if each not in loops))
     return predicted(replace(launch, work=work), gpu)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rooflab.isa.places import Place
 from rooflab.predict.steps import Schedule
 
-# A loop settles once its loads are as far ahead as they get, into a pattern that may be two or three trips long.
+# A loop settles once its loads are as far ahead as they get, into a pattern that may be two or three iterations long.
 _SETTLING, _PATTERN = 2, 6
 
 # Cycles, by what they are spent on and by source line.
@@ -48,8 +48,8 @@ def alone(schedule: Schedule, costs: Sequence[Cost]) -> Cycles:
 
     priced = [(step.waits, step.queue, *cost[1:]) for step, cost in zip(steps, costs, strict=True)]
     for run, repeats in schedule.runs:
-        for trip in range(min(repeats, _SETTLING + _PATTERN)):
-            weight = 1 if trip < _SETTLING else max(1, (repeats - _SETTLING) / _PATTERN)
+        for iteration in range(min(repeats, _SETTLING + _PATTERN)):
+            weight = 1 if iteration < _SETTLING else max(1, (repeats - _SETTLING) / _PATTERN)
             for number in run:
                 waits, queue, unit, issue, busy, latency, held = priced[number]
                 if queue:

@@ -1,17 +1,19 @@
 """From a dry run to `Work`. Two more, cut short, show which data waves share, and which workgroups do."""
 
-import contextlib
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from rooflab import emulator
 from rooflab.emulator import Dispatch, Memory, Observer, Pointer, Trace, Waves
-from rooflab.emulator.code import Block
+from rooflab.emulator.code import Block, Code
+from rooflab.emulator.dataflow import Dataflow
+from rooflab.emulator.dry.passes import observe_addresses
+from rooflab.emulator.events import Stopped
 from rooflab.emulator.memory import SLOT_BITS, picked
 from rooflab.hardware.architectures import Architecture
 from rooflab.isa import machine_code
@@ -22,10 +24,6 @@ _SECTOR, LINE = 64, 128
 # More than a round of workgroups on one XCD, so that the second round shows what the first left in L2.
 _NEIGHBOURS = 512
 _LONGEST_PERIOD = 16
-
-
-class _Enough(Exception):
-    pass
 
 
 class _Probe(Observer):
@@ -39,7 +37,7 @@ class _Probe(Observer):
     def block(self, waves: Waves, block: Block) -> None:
         self.budget -= len(block.steps)
         if self.budget < -len(block.steps):
-            raise _Enough
+            raise Stopped
 
     def access(self, waves: Waves, access: emulator.Access) -> None:
         if access.instruction in self.streams and access.offsets is not None:
@@ -48,8 +46,7 @@ class _Probe(Observer):
                 self.seen[self.streams[access.instruction]].append((waves, access))
 
     def run(self, program: Program, memory: Memory, dispatch: Dispatch, workgroups: Sequence[int]) -> "_Probe":
-        with contextlib.suppress(_Enough):
-            emulator.run(program, memory, replace(dispatch, dry=True), workgroups=workgroups, observers=[self])
+        observe_addresses(program, memory, dispatch, workgroups, self)
         return self
 
 
@@ -64,7 +61,7 @@ def _fetched(seen: Sequence[tuple[Waves, emulator.Access]]) -> float:
     return len(np.unique(np.concatenate(sectors))) * _SECTOR / asked if asked else 1
 
 
-def _starts(seen: Sequence[tuple[Waves, emulator.Access]], count: int) -> tuple[int, ...]:
+def _starts(seen: Sequence[tuple[Waves, emulator.Access]], count: int) -> tuple[Hashable, ...]:
     """Each workgroup's first sector. One that made no access is given one of its own."""
     starts = -1 - np.arange(count)
     for waves, access in reversed(seen):
@@ -75,8 +72,22 @@ def _starts(seen: Sequence[tuple[Waves, emulator.Access]], count: int) -> tuple[
     return tuple(starts.tolist()) if seen else ()
 
 
+def _told_apart_by_tables(
+    starts: Mapping[int, tuple[Hashable, ...]], streams: Mapping[int, int], trace: Trace, dataflow: Dataflow
+) -> dict[int, tuple[Hashable, ...]]:
+    """Workgroups that walk through different rows of a table may start with the same block, and then part."""
+    walks = {index for index in trace.known_loads if dataflow.flow.depth(index) and index in streams}
+    found = dict(starts)
+    for stream in {streams[index] for index in streams if walks}:
+        uses = [use for index in streams if streams[index] == stream for use in dataflow.address_uses(index)]
+        tables = [starts[streams[index]] for index in sorted(walks & dataflow.sources(uses))]
+        if tables and starts[stream] and all(tables):
+            found[stream] = tuple(zip(starts[stream], *tables, strict=True))
+    return found
+
+
 def _periods(run: Sequence[int]) -> Iterator[tuple[tuple[int, ...], int]]:
-    """`run` with the trips of its loops rolled up again."""
+    """`run` with the iterations of its loops rolled up again."""
     jumps = {(before, after) for before, after in itertools.pairwise(run) if after <= before}
     tails, heads = {before for before, _ in jumps}, {after for _, after in jumps}
     cuts = [0, *(at for at in range(1, len(run)) if run[at] in heads or run[at - 1] in tails), len(run)]
@@ -116,7 +127,7 @@ def work_of(
         each.name: memory.slots[slot] for each in pointers if (slot := each.address >> SLOT_BITS) in memory.slots
     }
     keys: dict[tuple, int] = {}
-    accesses, streams = {}, {}
+    accesses, streams, asked = {}, {}, {}
     for index, each in trace.traffic.items():
         instruction, executions = instructions[index], each.executions or 1
         moved, tensor = max(each.read_bytes, each.write_bytes) / executions, tensors.get(each.argument or "")
@@ -133,13 +144,22 @@ def work_of(
             accesses[index] = Access(
                 conflict_cycles=each.lds_conflict_cycles / executions, flops=each.flops / executions
             )
+        if moved:
+            asked[index] = moved * each.executions / count
     sizes: dict[int | None, float] = {each.address: each.nbytes for each in tensors.values()}
     sizes[0] = max(sizes.values(), default=0)
     lanes = min(count, dispatch.resident) * dispatch.warps * architecture.wave_size
     sizes[None] = program.metadata.get("private_segment_fixed_size", 0) * lanes
     budget, neighbours = sum(len(run) for run, _ in path), range(0, count, xcds)[:_NEIGHBOURS]
-    within = _Probe(streams, 2, 2 * budget).run(program, memory, dispatch, [0]).seen
-    across = _Probe(streams, 1, budget).run(program, memory, replace(dispatch, warps=1), neighbours).seen
+    dataflow = Dataflow.of(Code.of(program))
+    busiest = max(trace.workgroups, key=lambda each: each[2])[0] if trace.known_loads else 0
+    within = _Probe(streams, 2, 2 * budget).run(program, memory, dispatch, [busiest]).seen
+    # One wave shows where a workgroup starts, unless its addresses come from other waves.
+    is_shared = trace.known_loads and any(dataflow.steps[index].writes_lds for index in dataflow.addressing)
+    first_waves = dispatch if is_shared else replace(dispatch, warps=1)
+    across = _Probe(streams, 1, budget).run(program, memory, first_waves, neighbours).seen
+    starts = {stream: _starts(across[stream], len(neighbours)) for stream in keys.values()}
+    starts = _told_apart_by_tables(starts, streams, trace, dataflow)
     longest = sum(len(run) * repeats for run, repeats in path) * dispatch.warps
     total = sum(weight * length for _, weight, length in trace.workgroups)
     return Work(
@@ -147,12 +167,14 @@ def work_of(
         {index: instructions[index] for run, _ in path for index in run},
         path,
         accesses,
+        asked,
         tuple(
-            Stream(place, tensor, sizes[tensor], writes, _fetched(within[n]), _starts(across[n], len(neighbours)))
+            Stream(place, tensor, sizes[tensor], writes, _fetched(within[n]), starts[n])
             for (place, tensor, writes), n in keys.items()
         ),
         count,
         dispatch.warps,
         resident,
         min(1, total / (count * longest)),
+        tuple(trace.guesses),
     )

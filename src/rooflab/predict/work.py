@@ -1,9 +1,10 @@
 """What a launch does, as a dry run saw it. It holds no time, and nothing about one card but the order of its XCDs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from rooflab.emulator.counters import Guess
 from rooflab.hardware.architectures import Architecture
 from rooflab.isa.places import Place
 from rooflab.isa.program import Instruction
@@ -27,7 +28,7 @@ class Stream(NamedTuple):
 
     `fetched` is the bytes that pass L1 for each byte asked for: less where waves share them, more where a cache line
     is used in part. `starts` has the first address of each of some workgroups that follow one another on one XCD:
-    those that start alike are taken to share their data. It is empty where the addresses depend on data.
+    those that start alike are taken to share their data. It is empty where the addresses depend on unknown data.
     """
 
     place: Place
@@ -35,24 +36,31 @@ class Stream(NamedTuple):
     tensor_bytes: float
     writes: bool
     fetched: float
-    starts: tuple[int, ...]
+    starts: tuple[Hashable, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Work:
     """`path` is the longest wave's, and `mean` the mean wave's share of it.
 
-    `instructions` has those on the path. `resident` is how many workgroups fit on one CU, or on RDNA one pair of CUs.
+    `instructions` has those on the path. `asked` has the bytes that the mean workgroup moves with each access, on the
+    path or not. `resident` is how many workgroups fit on one CU, or on RDNA one pair of CUs.
     """
 
     architecture: Architecture
     instructions: Mapping[int, Instruction]
     path: Path
     accesses: Mapping[int, Access]
+    asked: Mapping[int, float]
     streams: tuple[Stream, ...]
     workgroups: int
     warps: int
     resident: int
     mean: float = 1
-    assumed_loops: tuple[str, ...] = ()
-    assumed_branches: tuple[str, ...] = ()
+    guesses: tuple[Guess, ...] = ()
+
+    def without(self, instructions: Collection[int]) -> "Work":
+        """As if these instructions never ran."""
+        path = tuple((tuple(index for index in run if index not in instructions), times) for run, times in self.path)
+        asked = {index: amount for index, amount in self.asked.items() if index not in instructions}
+        return replace(self, path=path, asked=asked)

@@ -1,0 +1,248 @@
+"""Which way a branch or a mask goes when it depends on unknown values, and what is in doubt until its paths rejoin."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rooflab.emulator.counters import Guess
+from rooflab.emulator.dataflow import Dataflow, writes_exec
+from rooflab.emulator.dry.regions import Region
+from rooflab.emulator.dry.rejoining import forget_results
+from rooflab.emulator.findings import Doubt
+from rooflab.emulator.operands import Step
+from rooflab.emulator.waves import ALL_BITS, DOUBT, GUESS, ZERO, Subset, Waves, select, uniform
+from rooflab.isa.control_flow import ControlFlow, Loop
+
+if TYPE_CHECKING:
+    from rooflab.emulator.dry.execution import DryRun
+
+ASSUMED_ITERATIONS = 8
+# How many blocks ahead to look for where a side of a branch leads.
+_LOOK_AHEAD = 4
+
+Sides = tuple[frozenset[int], frozenset[int]]
+
+
+class Coverage:
+    """Which sides of the guesses the passes of a dry run have taken. A later pass takes those that are left."""
+
+    def __init__(self) -> None:
+        self._taken: set[tuple[int, int]] = set()
+        self._accesses: dict[tuple[int, int], frozenset[int]] = {}
+        self._wanted: set[tuple[int, int]] = set()
+
+    def choose(self, index: int, sides: Sides, usual: int, accesses: frozenset[int]) -> int:
+        """Side 0 or 1: one that is wanted, else one that leads to a guess with a wanted side, else the usual one."""
+        wanted = [side for side in (0, 1) if (index, side) in self._wanted]
+        leading = [side for side in (0, 1) if any(other in sides[side] - sides[1 - side] for other, _ in self._wanted)]
+        side = [*wanted, *leading, usual][0]
+        if (index, side) not in self._taken:
+            self._taken.add((index, side))
+            self._accesses[index, 1 - side] = accesses & sides[1 - side] - sides[side]
+        return side
+
+    def plan(self) -> bool:
+        """Makes the next pass take the sides with accesses that none has taken. False if there are none."""
+        self._wanted = {side for side, accesses in self._accesses.items() if accesses and side not in self._taken}
+        return bool(self._wanted)
+
+    def left_out(self) -> list[int]:
+        return sorted({index for side in self._accesses.keys() - self._taken for index in self._accesses[side]})
+
+
+class Guesses:
+    """Each wave's GUESS register names the outermost guess that it is in, and DOUBT what that means for a fault.
+
+    The tracking of unknown values fills three sets of instructions. `selective` test an index against an unknown value,
+    such as a length. `lane_loads` load another unknown value in each lane. `masked_offsets` choose a buffer's offsets
+    by an unknown mask.
+    """
+
+    def __init__(self, dry: "DryRun", coverage: Coverage) -> None:
+        self._dry, self._machine, self._coverage = dry, dry.machine, coverage
+        self._code, self._dataflow = dry.machine.code, Dataflow.of(dry.machine.code)
+        self._failing = _bound_to_trap(self._code.flow, self._dataflow.steps)
+        self._times: Counter[tuple[int, int]] = Counter()
+        self._destinations: dict[int, list[int]] = {}
+        self._sides: dict[int, tuple[Sides, int]] = {}
+        self._regions: dict[int, Region] = {}
+        # By guess: the registers before it. And the instructions that a guessed mask ran with no lane on.
+        self._before: dict[int, tuple[Subset, dict[int, np.ndarray]]] = {}
+        self._lanes_off: set[int] = set()
+        self._guarded: set[int] = set()
+        self.lane_loads: set[int] = set()
+        self.selective: set[int] = set()
+        self.masked_offsets: set[int] = set()
+        self.loops: dict[Loop, int] = {}  # those whose end was guessed, and where
+        self.has_polled = False
+
+    def arrive(self, waves: Waves, index: int, is_branch: bool) -> None:
+        """Ends the guesses that rejoin here: a branch's before this instruction, and a mask's after it."""
+        file = waves.registers
+        if file[GUESS] is not ZERO:
+            for number in np.unique(file[GUESS]).tolist():
+                region = self._regions.get(number - 1)
+                if region and (region.end, region.is_branch) == (index, is_branch):
+                    self._forget_results(waves, region)
+                    ending = file[GUESS] == number
+                    file[GUESS], file[DOUBT] = select(ending, ZERO, file[GUESS]), select(ending, ZERO, file[DOUBT])
+            if not file[GUESS].any():
+                file[GUESS] = file[DOUBT] = ZERO
+        self._machine.doubt = Doubt.NONE if file[DOUBT] is ZERO else Doubt(int(file[DOUBT].max()))
+
+    def branch(self, waves: Waves, step: Step) -> Any:
+        """The instruction that each wave goes to next."""
+        assert step.run
+        successors = self._machine.program.successors(step.index)
+        is_known = len(successors) < 2 or not waves.unknown([key for key, _ in step.reads])
+        if self._failing and len(successors) == 2 and (self._machine.doubt or not is_known):
+            # An assertion on unknown values is taken to hold.
+            holding = [each for each in successors if each not in self._failing]
+            if len(holding) == 1:
+                return holding[0]
+        if is_known:
+            return step.run(waves)
+        region, flow = self._enter(waves, step), self._code.flow
+        if step.index not in self._destinations:
+            self._destinations[step.index] = [self._leads_to(waves, each) for each in successors]
+        destinations = self._destinations[step.index]
+        inside = [region.loop in flow.loops_around(each) for each in destinations]
+        if region.loop and inside[0] != inside[1]:
+            return successors[inside.index(self._repeats(waves, region))]
+        if step.index not in self._sides:
+            first, second = region.sides_of_branch(destinations)
+            self._sides[step.index] = (first, second), int(region.weight(second) >= region.weight(first))
+        self._note(region, "a branch depends on loaded values, and its longer side was counted")
+        side = self._coverage.choose(step.index, *self._sides[step.index], self._dataflow.accesses)
+        # The loop may end through a flag that the other side sets.
+        if region.loop and self._count(waves, step.index) % ASSUMED_ITERATIONS**2 == 0:
+            side = 1 - side
+        return successors[side]
+
+    def mask(self, waves: Waves, step: Step) -> bool:
+        """Whether the lanes for which a new EXEC mask is unknown stay on."""
+        region = self._enter(waves, step)
+        if region.loop:
+            return self._repeats(waves, region)
+        if step.index not in self._sides:
+            on, off = region.sides_of_mask()
+            is_other_longer = not region.is_arithmetic and region.weight(off) > region.weight(on)
+            self._sides[step.index] = (on, off), int(is_other_longer)
+        self._note(region, "a mask depends on loaded values, and every lane was taken to be on")
+        side = self._coverage.choose(step.index, *self._sides[step.index], self._dataflow.accesses)
+        self._lanes_off |= self._sides[step.index][0][1 - side]
+        return side == 0
+
+    def unknown_address(self, index: int) -> None:
+        self._machine.leave_unchecked(index, "unknown", "its addresses or its mask depend on loaded values")
+        if self.masked_offsets and index not in self._guarded:
+            writers = (each for use in self._dataflow.address_uses(index) for each in self._dataflow.definitions(use))
+            if not self.masked_offsets.isdisjoint(writers):
+                self._guarded.add(index)
+
+    def doubt_the_rest(self, waves: Waves) -> None:
+        """For waves whose registers have been guessed at: nothing that they do from here on is certain."""
+        waves.registers[GUESS] = uniform(ALL_BITS)
+        self._raise_doubt(waves, Doubt.UNKNOWN)
+
+    def made(self) -> Iterator[Guess]:
+        """Those that the amount of work depends on."""
+        waiting = [each.instructions for each in self._regions.values() if each.only_waits]
+        for index, region in self._regions.items():
+            if not region.is_arithmetic and not region.only_waits:
+                is_count = index in self.loops.values()
+                yield Guess(self._machine.place(index), is_count, region.instructions.difference(*waiting))
+        for index in sorted(self._guarded):
+            yield Guess(self._machine.place(index), False, frozenset([index]))
+
+    def _forget_results(self, waves: Waves, region: Region) -> None:
+        before = self._before.get(region.index)
+        if before and waves.members & ~before[0].members:
+            before = None  # Other waves have joined these, whose registers were not kept.
+        ran = self._dry.ran - self._lanes_off if before else frozenset()
+        forget_results(waves, before, region.instructions - ran, region.same_either_way)
+        if region.writes_lds:
+            waves.batch.lds.forget()
+
+    def _enter(self, waves: Waves, step: Step) -> Region:
+        region = self._regions[step.index] = Region.of(self._code, step.index)
+        file = waves.registers
+        outer = [self._regions[number - 1] for number in np.unique(file[GUESS]).tolist() if number - 1 in self._regions]
+        if not file[GUESS].all():
+            self._before[step.index] = waves.subset, waves.snapshot()
+        file[GUESS] = select(file[GUESS] == 0, uniform(step.index + 1), file[GUESS])
+        self._raise_doubt(waves, Doubt.UNKNOWN if self._may_protect(region, outer) else Doubt.POSSIBLE)
+        self.has_polled |= region.polls and not region.retries
+        return region
+
+    def _may_protect(self, region: Region, outer: list[Region]) -> bool:
+        """Whether the real values could let the region run, yet keep it from a fault that the guess runs into."""
+        selects_lanes = not region.is_branch and not self.lane_loads.isdisjoint(region.loads)
+        # A second test of one value asks how large it is, as the tests before an unrolled loop do.
+        tests_again = any(region.loads & each.loads and region.comparisons - each.comparisons for each in outer)
+        return selects_lanes or tests_again or not self.selective.isdisjoint(region.sources)
+
+    def _raise_doubt(self, waves: Waves, doubt: Doubt) -> None:
+        waves.registers[DOUBT] = np.maximum(waves.registers[DOUBT], uniform(doubt))
+        self._machine.doubt = max(self._machine.doubt, doubt)
+
+    def _note(self, region: Region, message: str) -> None:
+        if not region.is_arithmetic:
+            self._machine.leave_unchecked(region.index, "unknown", message)
+
+    def _count(self, waves: Waves, index: int) -> int:
+        """How many times these waves have guessed here."""
+        self._times[waves.members, index] += 1
+        return self._times[waves.members, index]
+
+    def _repeats(self, waves: Waves, region: Region) -> bool:
+        """Whether a loop whose end is unknown runs again. A wait for other programs ends at once."""
+        assert region.loop
+        self.loops[region.loop] = region.index
+        if region.only_waits:
+            if not region.retries:
+                self._note(region, "a loop waits for other programs, and was taken to end at once")
+            return False
+        self._note(region, f"a loop's count depends on loaded values, and {ASSUMED_ITERATIONS} iterations were checked")
+        if self._count(waves, region.index) % ASSUMED_ITERATIONS == 0:
+            return False
+        self._raise_doubt(waves, Doubt.UNKNOWN)
+        return True
+
+    def _leads_to(self, waves: Waves, start: int) -> int:
+        """Where a side of a branch arrives once the flags that it sets have been tested. The waves do not move."""
+        saved, loops, self._dry.loops = dict(waves.registers), self._dry.loops, None
+        for _ in range(_LOOK_AHEAD):
+            block = self._code.block(start)
+            control, after = block.control, self._machine.program.successors(block.indices[-1])
+            if not after or any(_has_effects(step) for step in block.steps):
+                break
+            for _, run in self._dry.runs_of(block):
+                run(waves)
+            if control and control.run and waves.unknown([key for key, _ in control.reads]):
+                break
+            following = int(np.min(control.run(waves))) if control and control.run else after[0]
+            if following not in self._code.flow.blocks:
+                break
+            start = following
+        waves.registers.clear()
+        waves.registers.update(saved)
+        self._dry.loops = loops
+        return start
+
+
+def _has_effects(step: Step) -> bool:
+    return step.unit in ("memory", "lds") or step.name in ("s_swappc_b64", "unsupported") or writes_exec(step)
+
+
+def _bound_to_trap(flow: ControlFlow, steps: list[Step]) -> set[int]:
+    """The blocks from which every path leads to a trap."""
+    traps = {step.index for step in steps if step.name == "s_trap"}
+    failing, size = set(flow.blocks) if traps else set(), -1
+    while size != (size := len(failing)) and traps:
+        for start, block in reversed(flow.blocks.items()):
+            if traps.isdisjoint(block) and not (flow.after[start] and failing.issuperset(flow.after[start])):
+                failing.discard(start)
+    return failing

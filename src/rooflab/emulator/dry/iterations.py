@@ -1,0 +1,144 @@
+"""The record of a loop's last iterations, and what it shows: how registers grow, and when a comparison will change."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from rooflab.emulator.code import Block
+from rooflab.emulator.dry.loop_flow import follow
+from rooflab.emulator.dry.wraps import advance_lost_bits
+from rooflab.emulator.events import Access
+from rooflab.emulator.operands import Step
+from rooflab.emulator.waves import ALL_BITS, KNOWN, UNKNOWN, ZERO, Subset, Waves, is_program_state, narrowed
+
+
+class Comparison(NamedTuple):
+    who: Subset
+    instruction: int
+    first: np.ndarray
+    second: np.ndarray
+
+
+class TableRead(NamedTuple):
+    """A load from a tensor whose values are known."""
+
+    who: Subset
+    access: Access
+
+
+@dataclass
+class Iteration:
+    """The registers at a loop's header, where the tally stood, and what the waves did until they came back.
+
+    `path` has the blocks that ran, and the lengths of the jumps in inner loops.
+    """
+
+    who: Subset
+    registers: dict[int, np.ndarray]
+    tallied: int
+    path: list[tuple[Subset, Block | bytes]] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
+    reads: list[TableRead] = field(default_factory=list)
+
+
+# By register or pair: its value, and what a period adds to it, or None if that is not always the same.
+Growth = dict[tuple[int, ...], tuple[np.ndarray, np.ndarray] | None]
+
+
+class Periods:
+    """The last two periods of `length` iterations each, as the waves that are still in the loop ran them."""
+
+    def __init__(self, waves: Waves, history: Sequence[Iteration], length: int) -> None:
+        self.waves, self.length = waves, length
+        iterations = list(history)[-2 * length - 1 :]
+        self._starts = iterations[::length]
+        self.tallied = self._starts[1].tallied
+        halves = iterations[:length], iterations[length:-1]
+        paths = [[what for each in half for who, what in each.path if self._has(who)] for half in halves]
+        self._comparisons = [
+            [one for each in half for one in each.comparisons if self._has(one.who)] for half in halves
+        ]
+        self.reads = [one for each in halves[1] for one in each.reads if self._has(one.who)]
+        self.steps = [step for block in paths[1] if isinstance(block, Block) for step in block.steps]
+        self.are_alike = paths[0] == paths[1] and len(self._comparisons[0]) == len(self._comparisons[1])
+
+    def _has(self, who: Subset) -> bool:
+        return bool(who.members & self.waves.members)
+
+    def steady_for(self, ignored: Collection[int]) -> np.ndarray:
+        """For each workgroup, how many more periods all comparisons but these will give the same results in."""
+        pairs = zip(*self._comparisons, strict=True) if self.are_alike else ()
+        return self._soonest([(a, b) for a, b in pairs if b.instruction not in ignored])
+
+    def left_by(self, deciding: Collection[int]) -> np.ndarray:
+        """For each workgroup, how many more periods the last results of these comparisons will hold."""
+        earlier, later = ({each.instruction: each for each in half} for half in self._comparisons)
+        return self._soonest([(earlier[n], later[n]) for n in deciding if n in earlier and n in later])
+
+    def _soonest(self, pairs: Sequence[tuple[Comparison, Comparison]]) -> np.ndarray:
+        periods = np.full(self.waves.batch.shape[0], math.inf)
+        for earlier, later in pairs:
+            groups = later.who.groups
+            if later.who.members & ~earlier.who.members:
+                periods[groups] = 0
+            else:
+                periods[groups] = np.minimum(periods[groups], _periods_before_change(earlier, later))
+        return periods[self.waves.groups]
+
+    def values(self, key: int) -> list[np.ndarray]:
+        """A register at the start of each period, and now."""
+        return [narrowed(each.registers.get(key, ZERO), each.who, self.waves.subset) for each in self._starts]
+
+    def changing(self) -> frozenset[int]:
+        """The known registers that differ between the periods."""
+        first, second, last = (each.registers for each in self._starts)
+        written = (key for key, value in last.items() if not value is first.get(key) is second.get(key))
+        known = [key for key in written if is_program_state(key) and last.get(~key, KNOWN) is not UNKNOWN]
+        return frozenset(key for key in known if not _are_equal(*self.values(key)))
+
+    def growth(self, steps: tuple[Step, ...], changing: frozenset[int], is_steady: bool) -> tuple[Growth, set[int]]:
+        """Of the known registers that a period carries, and those among them whose instructions are not linear."""
+        last = self._starts[-1].registers
+        carried, bent, pairs = follow(steps, changing, is_steady)
+        growth: Growth = {}
+        for keys in [*pairs, *((key,) for key in carried.difference(*pairs))]:
+            is_known = all(is_program_state(key) and last.get(~key, KNOWN) is not UNKNOWN for key in keys)
+            if is_known and (changing.intersection(keys) or not is_steady):
+                a, b, c = (_joined(words) for words in zip(*map(self.values, keys), strict=True))
+                growth[keys] = (c, c - b) if (c - b == b - a).all() else None
+        return growth, bent
+
+
+def advance(waves: Waves, growth: Growth, lost: Collection[int], times: np.ndarray) -> None:
+    """Takes each workgroup its number of periods ahead. The registers that cannot be foreseen become unknown."""
+    periods = (times if times.min() < times.max() else times[:1])[:, None, None]
+    for keys, grown in growth.items():
+        if grown is None or any(key in lost for key in keys):
+            waves.registers.update((~key, UNKNOWN) for key in keys)
+        elif grown[1].any():
+            value, step = grown
+            advance_lost_bits(waves, keys[0], step, periods)
+            value = value + step * periods.astype(step.dtype)
+            for word, key in enumerate(keys):
+                waves.registers[key] = (value >> 32 * word & ALL_BITS).astype(np.uint32)
+
+
+def _are_equal(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> bool:
+    return bool(((a == b) & (b == c)).all())
+
+
+def _joined(words: Sequence[np.ndarray]) -> np.ndarray:
+    return words[0] if len(words) == 1 else words[1].astype(np.uint64) << 32 | words[0]
+
+
+def _periods_before_change(earlier: Comparison, later: Comparison) -> np.ndarray:
+    """For each workgroup: one fewer than could be skipped, so that the iterations around the change really run."""
+    if earlier.first is later.first and earlier.second is later.second:
+        return np.full(1, math.inf)
+    before, difference = (np.subtract(each.first, each.second, dtype=np.float64) for each in (earlier, later))
+    step = difference - narrowed(before, earlier.who, later.who)
+    crossing = -difference / step
+    return np.ceil(crossing.min((1, 2), where=(step != 0) & (crossing >= 0), initial=math.inf)) - 2

@@ -1,0 +1,291 @@
+"""Lets a dry run skip the middle of a long loop, so that its cost does not grow with the tensors.
+
+When the registers that a loop carries grow by the same amount in two periods of a few iterations, and the same
+instructions ran in both, the loop will go on so until one of its comparisons changes. Each workgroup jumps to just
+before that. Where comparisons change all the time, as when a persistent kernel divides up its tiles, it samples.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from rooflab.emulator.code import Block
+from rooflab.emulator.dataflow import is_conditional, writes_exec
+from rooflab.emulator.dry.execution import LANES_A_STEP, DryRun
+from rooflab.emulator.dry.iterations import Comparison, Iteration, Periods, TableRead, advance
+from rooflab.emulator.dry.loop_flow import Loaded, loaded_values, recurrent, sources, steers, written_irregularly
+from rooflab.emulator.dry.tables import PREFETCH, Tables
+from rooflab.emulator.events import Access, Observer
+from rooflab.emulator.findings import Doubt
+from rooflab.emulator.limit import NEVER_ENDS
+from rooflab.emulator.operands import Step
+from rooflab.emulator.waves import STALE, ZERO, Waves, collapse
+from rooflab.isa.control_flow import Loop
+
+# A pass that executes everything runs short launches whole.
+_SKIP_AFTER = 3000
+# Several iterations to a period let the index of a double or triple buffer come round.
+_PERIODS = (1, 2, 3, 4, 6, 12)
+# After this many instructions in one loop it is sampled, and after the second number its registers are guessed at.
+_SAMPLE_AFTER, _GUESS_AFTER = 8000, 30_000
+# A loop whose work follows known values is run whole if that takes fewer instructions than this.
+_WHOLE_IF_LOADED = 100_000
+_JUMPS, _JUMPS_IF_LOADED = 4, 16
+
+
+class _Jump(NamedTuple):
+    """`times` periods for each workgroup of the batch. If it is not `exact`, half count as the next iteration does."""
+
+    period: int
+    times: np.ndarray
+    is_exact: bool
+    lost: set[int]
+    loaded: Loaded
+
+
+@dataclass(eq=False)
+class _Visit:
+    """Some waves' stay in a loop. `done` has each workgroup's iterations, and `arrivals` counts those that ran.
+
+    `began` is the pass's count of instructions when the loop was first `watched`. A workgroup makes no jump until it
+    has done its `hold`. Skipped iterations that are `owed` are counted as copies of the next one that runs.
+    """
+
+    loop: Loop
+    members: int
+    group_members: int
+    done: np.ndarray
+    hold: np.ndarray
+    arrivals: int = 0
+    began: int | None = None
+    watched: int = 0
+    owed: np.ndarray | None = None
+    history: deque[Iteration] = field(default_factory=lambda: deque(maxlen=2 * _PERIODS[-1] + 1))
+    tables: Tables = field(default_factory=Tables)
+    # By arrival: the jumps that other waves of its workgroups made, which are ahead of these by a barrier.
+    to_copy: dict[int, _Jump] = field(default_factory=dict)
+
+
+class Loops(Observer):
+    def __init__(self, dry: DryRun) -> None:
+        self._dry, self._machine, self._tally, self._flow = dry, dry.machine, dry.machine.tally, dry.machine.code.flow
+        self._visits: list[_Visit] = []
+        self._skip_after = _SKIP_AFTER if dry.scope == "all" else 0
+        # A jump could pass over all the offsets that have wrapped to negative. One that at most doubles them cannot.
+        self._may_wrap = any(allocation and allocation.nbytes >= 2**31 for _, allocation in dry.machine.pointers)
+        self._stale_loop: int | None = None
+        dry.loops = self
+
+    def block(self, waves: Waves, block: Block) -> None:
+        for visit in [each for each in self._visits if block.start in each.loop.exits]:
+            visit.members &= ~waves.members
+            if not visit.members:
+                self._visits.remove(visit)
+        if loop := self._flow.loops.get(block.start):
+            self._begin_iteration(waves, self._visit(waves, loop))
+        for visit in self._around(waves):
+            visit.history[-1].path.append((waves.subset, block))
+
+    def compared(self, waves: Waves, step: Step) -> None:
+        if visits := self._around(waves):
+            comparison = Comparison(waves.subset, step.index, *(read(waves) for read in step.compared))
+            for visit in visits:
+                visit.history[-1].comparisons.append(comparison)
+
+    def access(self, waves: Waves, access: Access) -> None:
+        allocation = access.allocation
+        if access.kind == "read" and allocation and allocation.slots and self._machine.contents(allocation) is not None:
+            for visit in self._around(waves):
+                visit.history[-1].reads.append(read := TableRead(waves.subset, access))
+                visit.tables.saw(read, visit.done)
+
+    def _around(self, waves: Waves) -> list[_Visit]:
+        return [visit for visit in self._visits if visit.members & waves.members and visit.history]
+
+    def _visit(self, waves: Waves, loop: Loop) -> _Visit:
+        """That of these waves, which goes on while others leave the loop."""
+        theirs = [each for each in self._visits if each.loop is loop and each.members & waves.members]
+        if theirs and not waves.members & ~theirs[0].members:
+            theirs[0].members = waves.members
+            return theirs[0]
+        counts = np.zeros((2, waves.batch.shape[0]), np.int64)
+        visit = _Visit(loop, waves.members, waves.group_members, *counts)
+        self._visits = [*(each for each in self._visits if each not in theirs), visit]
+        return visit
+
+    def _begin_iteration(self, waves: Waves, visit: _Visit) -> None:
+        visit.arrivals += 1
+        visit.done[waves.groups] += 1
+        if (stale := waves.registers[STALE]) is not ZERO and visit.loop.header == self._stale_loop:
+            waves.registers[STALE] = np.maximum(stale, 1) - 1 if stale.max() > 1 else ZERO
+        if visit.arrivals == 1 or visit.loop in self._dry.guesses.loops:
+            return
+        if visit.owed is not None:
+            self._tally.repeat(waves, visit.history[-1].tallied, visit.owed)
+            visit.owed, visit.watched = None, 0
+        visit.history.append(self._now(waves))
+        partners = [
+            each
+            for each in self._visits
+            if each is not visit and each.loop is visit.loop and each.group_members & waves.group_members
+        ]
+        if jump := visit.to_copy.pop(visit.arrivals, None):
+            if len(visit.history) > 2 * jump.period:
+                self._jump(waves, visit, Periods(waves, visit.history, jump.period), jump)
+            return
+        is_ahead = all(each.arrivals < visit.arrivals for each in partners)
+        if is_ahead and self._dry.executed >= self._skip_after and (jump := self._try_to_jump(waves, visit)):
+            for each in partners:
+                each.to_copy[visit.arrivals] = jump
+
+    def _now(self, waves: Waves) -> Iteration:
+        return Iteration(waves.subset, waves.snapshot(), len(self._tally.log))
+
+    def _try_to_jump(self, waves: Waves, visit: _Visit) -> _Jump | None:
+        """Tries each length of period as soon as it has been watched twice."""
+        visit.began, visit.watched = visit.began or self._dry.executed, visit.watched + 1
+        length, jump = (visit.watched - 1) / 2, None
+        if length >= 1 and self._dry.executed - visit.began > _SAMPLE_AFTER:
+            jump = self._sample(visit, periods := Periods(waves, visit.history, 1))
+        if not jump and length in _PERIODS:
+            jump = self._skip(visit, periods := Periods(waves, visit.history, int(length)))
+        if jump or length == _PERIODS[-1]:
+            visit.watched = 1
+        if not jump or not jump.times.any():
+            return None
+        self._jump(waves, visit, periods, jump)
+        return jump
+
+    def _steps(self, periods: Periods) -> tuple[Step, ...]:
+        steps = tuple(step for step in periods.steps if self._dry.executes(step) or step.check or not step.writes)
+        self._dry.on_steps += LANES_A_STEP * len(steps)  # Examining them takes about as long as executing them.
+        return steps
+
+    def _loaded(self, visit: _Visit, periods: Periods, steps: tuple[Step, ...], changing: frozenset[int]) -> Loaded:
+        reads = frozenset(read.access.instruction for read in periods.reads)
+        return loaded_values(steps, changing, reads, visit.loop, self._flow)
+
+    def _skip(self, visit: _Visit, periods: Periods) -> _Jump | None:
+        """The jump over the periods that will be like the last, which may be none. None if it has another period."""
+        if not periods.are_alike:
+            return None
+        steps, changing = self._steps(periods), periods.changing()
+        loaded = self._loaded(visit, periods, steps, changing)
+        times = periods.steady_for(loaded.comparisons)
+        if (times == math.inf).any():
+            self._stop_if_endless(visit, periods, steps)
+        times[times == math.inf] = 0 if (times < math.inf).any() else math.nan
+        if loaded.decide_work or np.isnan(times).any():
+            return None
+        if times.max() < 1:
+            is_rotating = any(step.name.startswith("s_cselect") for step in periods.steps)
+            return None if is_rotating else _Jump(periods.length, np.zeros(1), True, set(), loaded)
+        growth, bent = periods.growth(steps, changing, is_steady=True)
+        uneven = {key for keys, grown in growth.items() for key in keys if grown is None or key in bent}
+        uneven -= loaded.prefetched
+        if uneven and (loaded.walks or periods.length == _PERIODS[-1]):
+            # What is computed afresh from the others, only ahead of its use, recovers as a prefetched value does.
+            ahead = uneven - recurrent(steps, uneven)
+            loaded = loaded._replace(
+                prefetched=loaded.prefetched | ahead, is_pipelined=loaded.is_pipelined or bool(ahead)
+            )
+        lost = uneven - loaded.prefetched | loaded.accumulated
+        if lost - loaded.accumulated and periods.length != _PERIODS[-1]:
+            return None
+        if lost and not lost.isdisjoint(sources(steps * 2, steers)[0]):
+            if self._dry.executed - (visit.began or 0) < _GUESS_AFTER:
+                return None
+            self._sampled(visit, "this loop's iterations were skipped, and what they compute is unknown")
+        most = np.maximum(visit.done[periods.waves.groups] // periods.length, 4) if self._may_wrap else times
+        return _Jump(periods.length, self._limited(visit, periods, loaded, times, most), True, lost, loaded)
+
+    def _sample(self, visit: _Visit, periods: Periods) -> _Jump | None:
+        """A jump over part of the way to the loop's end."""
+        steps, changing, done = self._steps(periods), periods.changing(), visit.done[periods.waves.groups]
+        loaded, spent = self._loaded(visit, periods, steps, changing), self._dry.executed
+        spent -= visit.began or 0
+
+        def leaves(step: Step) -> bool:
+            return is_conditional(step) and not visit.loop.exits.isdisjoint(
+                self._machine.program.successors(step.index)
+            )
+
+        deciding = {step.index for step in sources(steps * 2, leaves, past_comparisons=False)[1] if step.compared}
+        left = periods.left_by(deciding - loaded.comparisons)
+        steady = math.inf if loaded.decide_work else periods.steady_for(loaded.comparisons)
+        left[(left == math.inf) | (left + done < 16) | ((left / 16 <= steady) & (steady < math.inf))] = 0
+        if left.max() < 1 or (loaded.decide_work and spent * (1 + left.max() / visit.arrivals) < _WHOLE_IF_LOADED):
+            return None
+        (growth, bent), needed = periods.growth(steps, changing, is_steady=False), sources(steps * 2, steers)[0]
+        uneven = {key for keys, grown in growth.items() for key in keys if grown is None} | loaded.accumulated
+        irregular = written_irregularly(self._dry.dataflow, visit.loop, {step.index for step in periods.steps})
+        doubtful = (bent | irregular) & {key for keys in growth for key in keys}
+        uneven, doubtful = uneven - loaded.prefetched, doubtful - loaded.prefetched
+        if uneven & needed or (doubtful & needed and spent < _GUESS_AFTER):
+            return None
+        if doubtful & needed:
+            self._dry.guesses.doubt_the_rest(periods.waves)
+        self._sampled(visit, "this loop's iterations were sampled, and the others were taken to be like them")
+        jumps = (_JUMPS_IF_LOADED if loaded.decide_work else _JUMPS) * (1 + self._may_wrap)
+        times = self._limited(visit, periods, loaded, left, np.ceil((done + left) / jumps))
+        return _Jump(1, times, False, uneven | (doubtful - needed), loaded)
+
+    def _limited(
+        self, visit: _Visit, periods: Periods, loaded: Loaded, free: np.ndarray, most: np.ndarray
+    ) -> np.ndarray:
+        """How many of its `free` periods each workgroup of the batch skips: `most`, but none that must be checked."""
+        groups, length = periods.waves.groups, periods.length
+        ahead, times = np.zeros((2, len(visit.done)), np.int64)
+        # Entries that were loaded ahead are stale after a jump, and must be fresh again where it matters.
+        refresh = PREFETCH * loaded.is_pipelined
+        ahead[groups] = np.maximum(free - math.ceil(refresh / length), 0)
+        times[groups] = np.minimum(ahead[groups], most)
+        times[visit.done < visit.hold] = 0
+        if walks := [read for read in periods.reads if read.access.instruction in loaded.walks]:
+            times = np.minimum(times, np.maximum(visit.tables.observed(walks, visit.done) // length, 1))
+            for stop in visit.tables.stops(periods.waves, walks, visit.done, ahead * length):
+                if (allowed := (stop.soonest - refresh) // length) <= times[stop.group]:
+                    visit.tables.accept(stop)
+                    times[stop.group] = max(allowed, 0)
+                    visit.hold[stop.group] = max(visit.hold[stop.group], visit.done[stop.group] + stop.latest)
+        return times
+
+    def _jump(self, waves: Waves, visit: _Visit, periods: Periods, jump: _Jump) -> None:
+        growth, _ = periods.growth(self._steps(periods), periods.changing(), jump.is_exact)
+        kept = {keys: grown for keys, grown in growth.items() if jump.loaded.prefetched.isdisjoint(keys)}
+        times = np.zeros_like(jump.times)
+        times[waves.groups] = jump.times[waves.groups]
+        advance(waves, kept, jump.lost, times[waves.groups])
+        if jump.loaded.is_pipelined:
+            refreshing = np.where(times[waves.groups] > 0, PREFETCH, 0).astype(np.uint32)[:, None, None]
+            waves.registers[STALE] = np.maximum(waves.registers[STALE], collapse(refreshing))
+            self._stale_loop = visit.loop.header
+        visit.owed = None if jump.is_exact else times // 2
+        self._tally.repeat(waves, periods.tallied, times if visit.owed is None else times - visit.owed)
+        visit.done += times * jump.period
+        visit.history.clear()
+        for outer in self._around(waves):
+            outer.history[-1].path.append((waves.subset, times[waves.groups].tobytes()))
+        visit.history.append(self._now(waves))
+
+    def _sampled(self, visit: _Visit, reason: str) -> None:
+        self._machine.leave_unchecked(self._flow.last_branch(visit.loop), "sampled", reason)
+
+    def _stop_if_endless(self, visit: _Visit, periods: Periods, steps: tuple[Step, ...]) -> None:
+        """A loop never ends if its branches depend only on known registers, which a period has left as they were."""
+        needed, deciding = sources(steps * 2, lambda step: is_conditional(step) and step.name != "s_cbranch_execz")
+        if any(step.unit != "scalar" or "exec" in step.name for step in deciding):
+            needed, deciding = sources(steps * 2, lambda step: is_conditional(step) or writes_exec(step))
+        if periods.waves.unknown(list(needed)) or any(step.unit in ("memory", "lds") for step in deciding):
+            return
+        is_stuck = np.ones(len(periods.waves.groups), bool)
+        for key in needed:
+            _, before, now = periods.values(key)
+            is_stuck &= (before == now).all((1, 2))
+        if is_stuck.any() and len(periods.waves.waves) == periods.waves.batch.shape[1]:
+            index = self._flow.last_branch(visit.loop)
+            self._dry.endless = index if self._machine.doubt == Doubt.NONE else None
+            self._dry.stop(index, NEVER_ENDS)
