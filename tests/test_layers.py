@@ -11,8 +11,8 @@ import rooflab
 PACKAGE = Path(rooflab.__file__).parent
 # Each may import those before it.
 LAYERS = [
-    "errors", "files", "progress", "process", "store", "hardware", "models", "profiles", "isa", "user_code", "emulator",
-    "predict", "frontends", "backends", "kernels", "ops", "measure", "report", "publish", "api", "cli",
+    "errors", "verdict", "files", "progress", "process", "store", "hardware", "models", "profiles", "isa", "user_code",
+    "emulator", "predict", "frontends", "backends", "kernels", "ops", "measure", "report", "publish", "api", "cli",
     "__main__",
 ]  # fmt: skip
 UNIX_MODULES = {"fcntl", "grp", "pty", "pwd", "resource", "termios"}

@@ -1,7 +1,7 @@
 """The errors that users are meant to see. Both are exit status 2."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class RooflabError(ValueError):
@@ -16,23 +16,33 @@ class MachineError(RooflabError):
     """A fault of the machine, such as a full disk or a missing tool. It is never a finding, and is never stored."""
 
 
-def machine_error(error: BaseException, unless: Iterable[int] = ()) -> MachineError | None:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, what caused it, and so on. Triton wraps what its cache raises, and torch.compile has its own field."""
+    seen: list[BaseException] = []
+    while error is not None and error not in seen:
+        yield error
+        seen.append(error)
+        context = None if error.__suppress_context__ else error.__context__
+        error = getattr(error, "inner_exception", None) or error.__cause__ or context
+
+
+def is_out_of_host_memory(error: BaseException) -> bool:
+    """torch's allocator for the CPU raises a plain RuntimeError."""
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
+
+
+def machine_error(error: BaseException, unless: Iterable[int] = (), folder: str = "") -> MachineError | None:
     """`error` as a fault of the machine, if it or one of its causes is one, with no errno among `unless`.
 
-    Triton wraps what its cache raises, and torch.compile keeps it as `inner_exception`.
+    A write that fails names no file, so the message then names the `folder` that was being written to.
     """
-    seen: list[BaseException] = []
-    cause: BaseException | None = error
-    while cause is not None and cause not in seen:
+    for cause in causes(error):
         if isinstance(cause, MachineError):
             return cause
-        if isinstance(cause, MemoryError):
+        if is_out_of_host_memory(cause):
             return MachineError("this machine ran out of memory")
         if isinstance(cause, OSError) and cause.errno not in (None, *unless):
-            return MachineError(f"{cause.strerror}: {cause.filename}" if cause.filename else str(cause.strerror))
-        seen.append(cause)
-        context = None if cause.__suppress_context__ else cause.__context__
-        cause = getattr(cause, "inner_exception", None) or cause.__cause__ or context
+            return MachineError(": ".join(map(str, filter(None, [cause.strerror, cause.filename or folder]))))
     return None
 
 

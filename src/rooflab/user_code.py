@@ -62,7 +62,7 @@ def execute(source: str, file: PathLike, name: str, home: PathLike | None = None
     return vars(module)
 
 
-def _is_users(frame: FrameType) -> bool:
+def is_users(frame: FrameType) -> bool:
     file, package = frame.f_code.co_filename, frame.f_globals.get("__name__", "").partition(".")[0]
     return package not in _LIBRARIES and ("-packages" in file or not file.startswith(_STANDARD))
 
@@ -70,7 +70,7 @@ def _is_users(frame: FrameType) -> bool:
 def calling_line() -> Place:
     """The line of the user's code that is running now."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-    frame = next(filter(_is_users, frames), frames[-1])
+    frame = next(filter(is_users, frames), frames[-1])
     return Place(frame.f_code.co_filename, frame.f_lineno)
 
 
@@ -80,7 +80,7 @@ def explain(error: BaseException) -> str:
     chain = [error]
     for cause in chain:
         frames = traceback.walk_tb(cause.__traceback__)
-        places += [Place(frame.f_code.co_filename, line) for frame, line in frames if _is_users(frame)]
+        places += [Place(frame.f_code.co_filename, line) for frame, line in frames if is_users(frame)]
         if cause.__cause__ is not None and cause.__cause__ not in chain and not isinstance(cause, RooflabError):
             chain.append(cause.__cause__)
     where = "".join(f"{display_path(file)}:{line}: " for file, line in places[-1:])

@@ -115,5 +115,10 @@ def test_a_wrong_candidate_fails(write):
 def test_bad_input_is_refused():
     with pytest.raises(rooflab.RooflabError, match="meta tensors hold none"):
         rooflab.emulate(bumped, torch.empty(256, device="meta"), gpu="mi300x")
-    with pytest.raises(rooflab.RooflabError, match=r"too large to emulate.*rooflab inspect"):
-        rooflab.emulate("softmax", size="R=1000000,C=1000000", gpu="mi300x")
+    with pytest.raises(rooflab.RooflabError, match="no module named nowhere"):
+        rooflab.emulate(module="nowhere", gpu="mi300x")
+
+
+def test_a_size_that_is_too_large_says_what_can_check_it():
+    report = rooflab.emulate("softmax", size="R=1000000,C=1000000", gpu="mi300x")
+    assert report.outcome == "incomplete" and "too large to emulate" in report.stopped and "inspect" in repr(report)

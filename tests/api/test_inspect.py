@@ -15,6 +15,7 @@ from rooflab.errors import MachineError
 from rooflab.hardware import AMD_TARGETS
 from rooflab.isa.baseline import Baseline
 from rooflab.kernels import KERNELS
+from rooflab.verdict import Entry
 
 KERNEL = """\
 import os, sys, time
@@ -100,12 +101,12 @@ def test_a_crash_of_the_compiler_hides_nothing(write):
 
 def test_a_crash_of_the_script_is_a_stop(cli, write):
     result = cli("inspect", write("import os; os._exit(3)", head=""), "--gpu", "mi300x")
-    assert result.status == 2 and "it stopped early: the process exited with status 3" in result.err
+    assert result.status == 1 and "It stopped early: the process exited with status 3" in result.out
 
 
 def test_a_script_that_hangs_is_stopped(cli, write):
     result = cli("inspect", write("import time; time.sleep(600)", head=""), "--gpu", "mi300x", "--timeout", 0.5)
-    assert result.status == 2 and "still running after 0.5 s" in result.err
+    assert result.status == 1 and "still running after 0.5 s" in result.out
 
 
 def test_a_test_suite_is_inspected_through_its_runner(cli, write):
@@ -168,11 +169,10 @@ def test_stopping_early_keeps_the_launches_and_is_incomplete(copied):
     assert report.stopped in repr(report) and "Incomplete" in repr(report) and not (report.ok or report.passed)
 
 
-def test_launching_nothing_is_an_error():
-    with pytest.raises(rooflab.RooflabError, match="launched no Triton kernel; only"):
-        rooflab.inspect(torch.relu, EVEN, gpu="mi300x")
-    with pytest.raises(rooflab.RooflabError, match=r"launched no Triton kernel; it stopped early: .*ZeroDivisionError"):
-        rooflab.inspect(lambda: 1 / 0, gpu="mi300x")
+def test_launching_nothing_is_incomplete():
+    report = rooflab.inspect(torch.relu, EVEN, gpu="mi300x")
+    assert report.outcome == "incomplete" and "relu launched no Triton kernel; only" in repr(report)
+    assert "ZeroDivisionError" in rooflab.inspect(lambda: 1 / 0, gpu="mi300x").stopped
 
 
 def test_a_baseline_fails_only_on_new_findings(copied, write, tmp_path):
@@ -188,7 +188,8 @@ def test_a_baseline_fails_only_on_new_findings(copied, write, tmp_path):
 
 def test_a_baseline_knows_a_stop_that_moved(write):
     old = Baseline.read(write('{"launches": [], "stopped": "a.py:3: KeyError: 1"}', "old.json", head=""))
-    assert old.stopped_alike("a.py:9: KeyError: 1") and not old.stopped_alike("a.py:3: KeyError: 2")
+    assert old.has(Entry("script", "unchecked", "a.py:9: KeyError: 1"))
+    assert not old.has(Entry("script", "unchecked", "a.py:3: KeyError: 2"))
 
 
 def test_a_notebook_shows_assembly_beside_source_and_keeps_text_as_text(copied):

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from rooflab.backends import dry, record_launches
+from rooflab.frontends.stand_in import Placeholder
 
 CUDA = torch.device("cuda", 0)
 
@@ -18,7 +19,9 @@ CUDA = torch.device("cuda", 0)
 @contextlib.contextmanager
 def on(gpu="mi300x"):
     seen = SimpleNamespace(launches=[], reads=[])
-    with dry(gpu, seen.launches.append, lambda event: event[0] == "placeholder" and seen.reads.append(event[1])):
+    with dry(
+        gpu, seen.launches.append, lambda event: isinstance(event, Placeholder) and seen.reads.append(event.place)
+    ):
         yield seen
 
 
@@ -137,7 +140,7 @@ READS = {
 @pytest.mark.parametrize("name", READS)
 def test_reading_a_value_gives_a_placeholder_and_is_reported(name):
     with on() as seen:
-        assert READS[name](torch.randn(8, device="cuda"))
+        assert READS[name](torch.empty(8, device="cuda"))
     assert seen.reads == [(__file__, READS[name].__code__.co_firstlineno)]
 
 

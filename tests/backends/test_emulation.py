@@ -149,29 +149,6 @@ def test_a_launch_raises_what_the_card_would_and_is_kept():
     assert [launch.findings[0].rule for launch in launches] == ["too-many-threads", "compile-error"]
 
 
-def tuned(*blocks):
-    configs = [triton.Config({"BLOCK": 256}, num_warps=32), *(triton.Config({"BLOCK": block}) for block in blocks)]
-    return triton.autotune(configs, key=["n"])(scale)
-
-
-def test_an_autotuner_runs_the_first_configuration_that_fits():
-    with on() as launches:
-        x, kernel = torch.ones(512, device="cuda"), tuned(256, 512)
-        kernel[(2,)](x, x, 512, 2.0)
-        assert x.tolist() == [2] * 512
-    assert [launch.config["BLOCK"] for launch in launches] == [256] and kernel.best_config is kernel.configs[1]
-
-
-def test_all_configurations_start_from_the_same_inputs_and_are_compared():
-    with on(all_configs=True) as launches:
-        x = torch.ones(512, device="cuda")
-        tuned(256, 128, 512)[(2,)](x, x, 512, 2.0)  # This grid is too small for blocks of 128.
-        assert x.tolist() == [2] * 512
-    errors = [[each for each in launch.findings if each.severity == "error"] for launch in launches]
-    assert [len(each) for each in errors] == [0, 1, 0]
-    assert errors[1][0].rule == "configs-disagree" and "256 of 512 elements of x" in errors[1][0].message
-
-
 def test_what_cannot_be_emulated_is_refused():
     with on():
         with pytest.raises(NotEmulated, match="rooflab inspect"):

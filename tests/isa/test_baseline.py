@@ -10,6 +10,7 @@ import triton
 
 import rooflab
 from rooflab.isa.baseline import Baseline
+from rooflab.verdict import Entry
 
 RELEASED = Path(__file__).parents[1] / "released"
 OLD = Baseline.read(RELEASED / "baseline.json")
@@ -62,8 +63,10 @@ def test_worse_code_that_no_rule_reports_is_a_regression_unless_its_rule_is_igno
 
 def test_a_stop_is_known_wherever_it_moved_but_not_with_a_new_cause():
     old = Baseline([], "a.py:3: KeyError: 1; test_a failed")
-    assert old.stopped_alike("a.py:9: KeyError: 1")
-    assert not old.stopped_alike("a.py:3: KeyError: 2") and not old.stopped_alike("test_a failed; test_b failed")
+    assert old.has(Entry("script", "unchecked", "a.py:9: KeyError: 1"))
+    assert not old.has(Entry("script", "unchecked", "a.py:3: KeyError: 2")) and not old.has(
+        Entry("script", "unchecked", "test_a failed; test_b failed")
+    )
 
 
 @pytest.mark.parametrize(

@@ -93,8 +93,8 @@ def test_tf32_passes_only_where_the_machine_code_has_it(here, candidate):
 def test_a_size_that_is_too_large_is_never_allocated(here, candidate, cli):
     refused = cli("verify", candidate(double("2**40")))
     assert refused.status == 2 and "SIZES with a small one first" in refused.err
-    report = rooflab.verify(candidate(double("2**40 if torch.cuda.is_available() else 1000")))
-    assert report.passed and "Also left out" in report.notes[-1]
+    report = rooflab.verify(candidate(double("2**29 if torch.cuda.is_available() else 1000")))
+    assert report.passed and "Also left out" in report.notes[0]
 
 
 def test_a_crash_is_a_failed_stage(candidate):
@@ -123,8 +123,75 @@ def test_tune_without_the_card_ranks_by_prediction_and_verifies(here, candidate,
     [row] = report.rows
     assert (report.ok, row["evidence"], row["time_us"], row["saved"]) == (True, "modelled", None, None)
     assert row["predicted_us"] < row["default_predicted_us"] and "verified by emulation" in row["reason"]
-    assert (row["winner"]["BLOCK"], row["configs"][2]["dropped"]) == (2048, "failed verification")
+    assert (row["winner"]["BLOCK"], row["configs"][2]["dropped"][:10]) == (2048, "skips work")
     assert row["triton_config"] in repr(report) and "4096}" not in repr(report)
+
+
+def test_a_configuration_that_drops_a_remainder_at_the_tuned_size_is_not_offered(here, candidate, monkeypatch):
+    """A part in a thousand is too little for the dry run's counts, and the size too large to emulate whole."""
+    offered = [{"BLOCK": block, "num_warps": 4} for block in (256, 4096)]
+    monkeypatch.setattr("rooflab.measure.overrides.search_space", lambda *_: offered)
+    monkeypatch.setattr("rooflab.measure.search.in_children", lambda jobs, *_: [list(job()) for job in jobs])
+    monkeypatch.setattr("rooflab.measure.runner.MOST_EMULATED_ELEMENTS", 2**17)
+    text = sized(small=4096, large=2**20 + 256).replace("triton.cdiv(len(x), ", "operator.floordiv(len(x), ")
+    [row] = rooflab.tune(candidate(text), gpu="mi300x").rows
+    assert [each["dropped"] for each in row["configs"]] == [None, "failed verification"]
+
+
+def sized(before="", **sizes):
+    named = {name: {"n": n} for name, n in sizes.items()}
+    return f"import operator\nSIZES = {named}\n" + double("0", before=before).replace(
+        "inputs():", "inputs(n):"
+    ).replace("(N,", "(n,")
+
+
+def test_a_fault_of_a_size_that_is_too_large_to_emulate_is_found_by_its_dry_run(here, candidate):
+    overrun = "if len(x) > 2**25: double[(len(x) // 256 + 1,)](x, x.new_empty(len(x)), len(x) + 1, BLOCK=256)"
+    report = rooflab.verify(candidate(sized(overrun, small=1000, large=2**26)))
+    assert report.outcome == "failed" and "N=67108864, in a dry run: out-of-bounds" in report.stages[1]["detail"]
+
+
+def test_a_fallback_and_a_kernel_that_is_never_launched_are_incomplete(here, candidate):
+    fallback = "try: double[(1,)](x, x, 1, BLOCK=3)\n    except Exception: return 2 * x"
+    for before in (fallback, "if torch.version.hip: return 2 * x"):
+        report = rooflab.verify(candidate(double(before=before)))
+        assert (report.outcome, report.stages[0]["status"]) == ("incomplete", "not run")
+        assert "machine code for the card ran" not in repr(report)
+
+
+def test_every_configuration_of_an_autotuner_is_verified(here, candidate):
+    tuner = "@triton.autotune([triton.Config({'BLOCK': b}) for b in (256, 128)], ['count'])\n@triton.jit"
+    right = double().replace("@triton.jit", tuner).replace(", BLOCK=256", "")
+    assert rooflab.verify(candidate(right)).passed
+    report = rooflab.verify(candidate(right.replace('meta["BLOCK"]', "256")))
+    assert report.passed is False and "configs-disagree" in report.stages[0]["detail"]
+
+
+def test_many_short_rows_are_tried(here, candidate):
+    capped = "y = right(x)\ny[65535:] = 0\nreturn y"
+    assert "R=66001,C=16" in rooflab.verify(candidate(softmax=capped), "fp16").stages[4]["detail"]
+
+
+@pytest.mark.parametrize("least", [0, 1e-6, 1e-12])
+def test_tiny_outputs_are_held_to_a_relative_error(here, candidate, least):
+    text = f"""
+        import torch
+        SIZES = {{"only": {{"n": 4096}}}}
+        make_inputs = lambda n: torch.randn(n, device="cuda") * 4
+        reference = lambda x: (-x * x).exp()
+        kernel_fn = lambda x: torch.where((y := (-1.4426950408889634 * x * x).exp2()) < {least}, 0, y)
+    """
+    report = rooflab.verify(candidate(text))
+    assert report.passed is (not least), report
+    assert least or [stage["status"] for stage in report.stages] == ["passed", "skipped"] * 2 + ["passed"]
+
+
+def test_determinism_is_skipped_where_atomics_could_run_in_another_order(here, candidate):
+    adding = RIGHT.replace("tl.store", "tl.atomic_add")
+    report = rooflab.verify(
+        candidate(double(body=adding).replace("torch.empty", "torch.zeros").replace("bfloat16", "float"))
+    )
+    assert report.passed and report.stages[3]["status"] == "skipped"
 
 
 def test_bench_on_amd_has_the_prediction_beside_the_measurement(candidate, scripted_gpu, monkeypatch):

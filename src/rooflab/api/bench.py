@@ -14,9 +14,10 @@ from rooflab.measure.runner import require_device
 from rooflab.measure.stages import failure, first_fault, gather
 from rooflab.process import TIMEOUT_S
 from rooflab.report.benches import BASELINE_COLUMNS, COLUMNS, PREDICTED_COLUMNS, bench_notes
-from rooflab.report.table import Report, Table, outcome_of
+from rooflab.report.table import Report, Table
 from rooflab.store.stamp import stamp
 from rooflab.store.tunings import tunings_in_use
+from rooflab.verdict import Entry, decide
 
 Size = str | Mapping[str, int]
 
@@ -51,8 +52,12 @@ def bench(
         tables.append(Table(timed, BASELINE_COLUMNS, "Every baseline"))
     if predicted := [row for row in rows if row.get("predicted_us")]:
         tables.append(Table(predicted, PREDICTED_COLUMNS, "Beside the modelled time of its Triton launches"))
-    failed = stopped or any(row["problem"] not in (None, OUT_OF_MEMORY) for row in rows)
-    outcome = outcome_of(failed, first_fault(stages) or any(row["problem"] or row.get("busy") for row in rows))
+    account = [*(stage.entry() for stage in stages), Entry.of("process", failed=stopped)]
+    for row in rows:
+        account.append(
+            Entry.of("timing", row["problem"] not in (None, OUT_OF_MEMORY), row["problem"] or row.get("busy"))
+        )
+    outcome = decide(account)
     if stopped or outcome == "incomplete":
         tables.append(Table([], title=f"Not timed: {stopped}" if stopped else "Incomplete: see above."))
     data = {

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rooflab.api.subject import examine
-from rooflab.backends.runs import Settings
+from rooflab.backends.base import Settings
 from rooflab.files import PathLike
 from rooflab.hardware import Gpu
 from rooflab.report.inspection import Inspection
@@ -19,7 +19,8 @@ def emulate(
     size: Any = None,
     dtype: Any = None,
     kernel: str | Iterable[str] = (),
-    all_configs: bool = False,
+    all_configs: bool = True,
+    no_limit: bool = False,
     strict: bool = False,
     ignore: str | Iterable[str] = (),
     baseline: PathLike | None = None,
@@ -30,9 +31,10 @@ def emulate(
 
     The arguments are those of `inspect`. A function's tensors count as on the GPU, and `report.result` is what it
     returned. With several GPUs each gets its own copy of the tensors, and `report.results` has a result for each id.
-    `all_configs` runs every configuration of an autotuner from the same inputs, and flags those that disagree.
+    Without `all_configs` an autotuner runs only its first configuration that fits. `no_limit` lets a launch run for
+    any length of time.
     """
-    settings = Settings(emulate=True, all_configs=all_configs)
+    settings = Settings(emulate=True, all_configs=all_configs, limited=not no_limit)
     return examine(
         settings, subject, args, kwargs, gpu, module, size, dtype, kernel, strict, ignore, baseline, timeout_s
     )

@@ -13,7 +13,7 @@ from unittest.mock import MagicMock
 
 from rooflab.api.chapter import Chapter
 from rooflab.backends import compile_launches, runs
-from rooflab.backends.driver import is_emulated
+from rooflab.backends.base import Settings, is_emulated
 from rooflab.backends.dry_run import compile_only
 from rooflab.errors import RooflabError
 from rooflab.hardware import AMD_TARGETS, Gpu, example_gpu
@@ -176,7 +176,7 @@ class Experiment:
         """
 
         def rows_of(variant: Callable[..., Any], gpu: Gpu) -> list[Row]:
-            [run] = runs.run_here(lambda: variant, [gpu], runs.Settings(emulate=True))
+            [run] = runs.run_here(lambda: runs.Job(variant), [gpu], Settings(emulate=True))
             failed = (f"line {each.line}: {each.message}" for each in _errors(run.launches))
             error = next(failed, run.stops[0]) if run.stops else None
             conflicts = sum((launch.counters or {}).get("lds_conflict_cycles", 0) for launch in run.launches)

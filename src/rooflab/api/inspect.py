@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rooflab.api.subject import examine
-from rooflab.backends.runs import Settings
+from rooflab.backends.base import Settings
 from rooflab.files import PathLike
 from rooflab.hardware import Gpu
 from rooflab.report.inspection import Inspection

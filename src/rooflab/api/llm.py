@@ -10,7 +10,8 @@ from rooflab.models.amounts import count
 from rooflab.models.checkpoint import read_config
 from rooflab.models.llm import Deployment, Serving
 from rooflab.models.roofline import answer_each, as_device, is_several
-from rooflab.report.table import Report, Table, format_value, outcome_of
+from rooflab.report.table import Report, Table, format_value
+from rooflab.verdict import Entry, decide
 
 _ROOFS = ("peak", "achievable")
 _CEILING_COLUMNS = {
@@ -130,7 +131,7 @@ def _ranked(answers: list[dict[str, Any]], notes: list[str], missing: bool) -> R
     ]
     verdicts = {answer["fits"] for answer in answers}
     table = Table(rows, _RANKED_COLUMNS, title, [*_facts(first), *legend, *notes])
-    outcome = outcome_of(verdicts == {False} and not missing, missing or True not in verdicts)
+    outcome = decide([Entry.of("result", verdicts == {False} and not missing, missing or True not in verdicts)])
     return Report({"ranking": answers, "notes": notes}, [table], outcome)
 
 
@@ -167,6 +168,6 @@ def llm(
     device = as_device(gpu)
     data = _answer(Deployment(serving, device, cards), memory_gib, reserve_gib)
     data["notes"][:0] = notes
-    outcome = outcome_of(data["fits"] is False, data["fits"] is None)
+    outcome = decide([Entry.of("result", data["fits"] is False, data["fits"] is None)])
     tables = _one(data, device, windowed=any(one.window for one in serving.model.attention))
     return Report(data, tables, outcome, records=_ceiling_rows(data))

@@ -19,10 +19,11 @@ from rooflab.publish.runner.plan import Batch, plan, read_batch
 from rooflab.publish.runner.slurm import run_on_slurm
 from rooflab.publish.site.build import build_html, earlier_site, publish, work_folder
 from rooflab.publish.site.sources import check_address, drawing, gather
-from rooflab.report.table import Report, Table, outcome_of
+from rooflab.report.table import Report, Table
 from rooflab.store import Row, load_results
 from rooflab.store.runs import read_executed
 from rooflab.store.stored import FOLDER_VARIABLE, results_folder
+from rooflab.verdict import Entry, decide
 
 _COLUMNS = ("notebook", "gpu", "mode", "status", "seconds", "output")
 
@@ -97,7 +98,7 @@ def run(
     limit_s = timeout_s or (DEFAULT_TIMEOUT_S if slurm is False else None)  # On a cluster the limit is Slurm's.
     rows = _execute([replace(job, timeout_s=limit_s) for job in planned], out, force, jobs)
     failures = [f"{row['notebook']} on {row['gpu']} failed: {row['reason']}" for row in rows if row["reason"]]
-    return Report({"jobs": rows}, [Table(rows, _COLUMNS, notes=failures)], outcome_of(failures))
+    return Report({"jobs": rows}, [Table(rows, _COLUMNS, notes=failures)], decide([Entry.of("result", failures)]))
 
 
 def book(
@@ -147,7 +148,7 @@ def book(
     faults = [f"{job['notebook']} failed: {job['reason']} (see {job['output']})" for job in jobs if job["reason"]]
     notes = [*faults, *warnings, f"Built in {seconds:.0f} s: open {index}" if index else "No site was built."]
     data = {"index": index, "seconds": seconds, "jobs": jobs, "warnings": warnings}
-    return Report(data, [Table(jobs, _COLUMNS[:-1], notes=notes)], outcome_of(faults or warnings))
+    return Report(data, [Table(jobs, _COLUMNS[:-1], notes=notes)], decide([Entry.of("result", faults or warnings)]))
 
 
 def lab(
@@ -172,4 +173,4 @@ def lab(
         progress("\n".join(notes))
         status = serve(Path(folder).resolve(), {FOLDER_VARIABLE: str(results_folder(results).resolve())}, arguments)
         notes = [f"JupyterLab {f'failed with status {status}' if status else 'has stopped'}; your copy is in {folder}."]
-    return Report({"folder": str(folder), **files}, [Table([], notes=notes)], outcome_of(status))
+    return Report({"folder": str(folder), **files}, [Table([], notes=notes)], decide([Entry.of("process", status)]))

@@ -5,6 +5,7 @@ from typing import Any
 
 from rooflab.api.subject import function_job, gpus_named
 from rooflab.backends import runs
+from rooflab.backends.base import Settings
 from rooflab.backends.probe import Probe
 from rooflab.errors import RooflabError, unknown
 from rooflab.hardware import Gpu
@@ -40,7 +41,7 @@ def registers(
     if not 0 < len(ids) <= 3 or any(not isinstance(each, int) or each < 0 for each in (*ids, wave, trip)):
         raise RooflabError("program, wave and trip are whole numbers from 0, and program may be up to three of them")
     probe = Probe(at, only, kernel, ids, wave, trip)
-    settings = runs.Settings(emulate=True, probe=probe)
+    settings = Settings(emulate=True, all_configs=False, probe=probe)
     card, *others = gpus_named(gpu, settings)
     if others:
         raise RooflabError("registers reads one GPU at a time")

@@ -11,13 +11,14 @@ from rooflab.files import PathLike, write_atomic
 from rooflab.hardware import example_gpu
 from rooflab.progress import progress
 from rooflab.report.comparison import comparison_tables
-from rooflab.report.table import Report, Table, outcome_of
+from rooflab.report.table import Report, Table
 from rooflab.store import Result, Row, load_results
 from rooflab.store.compare import DEFAULT_TOLERANCE_PCT, compare_launches, compare_runs
 from rooflab.store.export import tidy, to_csv
 from rooflab.store.runs import read_inspection, read_run, read_runs, run_files
 from rooflab.store.stamp import PACKAGE
 from rooflab.store.stored import relative_path, results_folder, store_result
+from rooflab.verdict import Entry, decide
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,7 +61,7 @@ def collect(paths: PathLike | Sequence[PathLike], *, results: PathLike | None = 
             rows.append(row | {"status": "refused", "reason": str(error)})
     notes = [row["reason"] for row in rows if row["reason"]]
     table = Table(rows, ("source", "evidence", "rows", "status", "file"), notes=notes)
-    return Report({"runs": rows}, [table], outcome_of(any(row["status"] == "refused" for row in rows)))
+    return Report({"runs": rows}, [table], decide(Entry.of("result", row["status"] == "refused") for row in rows))
 
 
 def _label(gpu: str, rows: Sequence[Row]) -> str:
@@ -133,7 +134,7 @@ def compare(
         raise RooflabError(f"only {old if before else new} is from 'rooflab inspect --json'; compare two of one kind")
     else:
         data = _compare_runs(old, new, gpu, tolerance_pct)
-    outcome = outcome_of(data["regressions"], data["missing"])
+    outcome = decide([Entry.of("result", data["regressions"], data["missing"])])
     records = [*data.get("timings", ()), *data["compiled"]]
     return Report(data, comparison_tables(data, tolerance_pct), outcome, records=records)
 

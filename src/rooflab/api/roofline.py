@@ -8,7 +8,8 @@ from rooflab.files import PathLike
 from rooflab.models.amounts import amount
 from rooflab.models.roofline import Roofs, answer_each, is_several, place_under, roofs
 from rooflab.report.roofline_plot import plot_roofline
-from rooflab.report.table import Report, Table, format_value, outcome_of
+from rooflab.report.table import Report, Table, format_value
+from rooflab.verdict import Entry, decide
 
 _COLUMNS = {
     "tflops": "TFLOP/s", "gb_s": "GB/s", "ridge": "ridge (FLOP/byte)", "bound": "bound",
@@ -57,7 +58,7 @@ def roofline(
         columns = {"gpu": "GPU", **columns, "achievable_us": "achievable floor (µs)"}
         legend = "A dash is an unknown figure. Name one GPU for its sources."
         table = Table(rows, columns, f"Peak roofs, {_work(answers[0])}", [legend, *notes])
-        return Report({"ranking": answers, "notes": notes}, [table], outcome_of(False, missing))
+        return Report({"ranking": answers, "notes": notes}, [table], decide([Entry.of("result", unchecked=missing)]))
     both = roofs(gpu, dtype)
     data = _answer(both, flops, bytes, time_us)
     if plot is not None:

@@ -9,8 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rooflab.backends import runs
+from rooflab.backends import NotEmulated, runs
+from rooflab.backends.base import Settings
 from rooflab.backends.emulation import check_emulated
+from rooflab.backends.events import Run
 from rooflab.errors import RooflabError, unknown
 from rooflab.files import PathLike
 from rooflab.hardware import AMD_TARGETS, Gpu, example_gpu, usable_device
@@ -28,7 +30,7 @@ DEFAULT_GPU = "mi300x"
 
 
 def examine(
-    settings: runs.Settings,
+    settings: Settings,
     subject: Any,
     args: tuple,
     kwargs: dict[str, Any],
@@ -42,7 +44,11 @@ def examine(
     baseline: PathLike | None,
     timeout_s: float | None,
 ) -> Inspection:
-    gpus, ignored, settings = gpus_named(gpu, settings), _names(ignore), replace(settings, kernels=_names(kernel))
+    gpus, ignored, settings = (
+        gpus_named(gpu, settings),
+        _names(ignore),
+        replace(settings, kernels=frozenset(_names(kernel))),
+    )
     for rule in sorted(ignored - set(RULES)):
         raise unknown("rule", rule, RULES)
     old = Baseline.read(baseline) if baseline is not None else None
@@ -65,7 +71,7 @@ def _names(names: str | Iterable[str]) -> set[str]:
     return {each.strip() for name in ([names] if isinstance(names, str) else names) for each in name.split(",")}
 
 
-def gpus_named(names: str | Gpu | Sequence[str | Gpu] | None, settings: runs.Settings) -> list[Gpu]:
+def gpus_named(names: str | Gpu | Sequence[str | Gpu] | None, settings: Settings) -> list[Gpu]:
     if not names:
         try:
             device = usable_device()
@@ -83,22 +89,20 @@ def gpus_named(names: str | Gpu | Sequence[str | Gpu] | None, settings: runs.Set
     return list({gpu.id: gpu for gpu in gpus}.values())
 
 
-def function_job(fn: Callable[..., object], arguments: Any, settings: runs.Settings, copied: bool) -> runs.Job:
+def function_job(fn: Callable[..., object], arguments: Any, settings: Settings, copied: bool) -> runs.Job:
     require_triton()
-    from rooflab.frontends.torch.tensors import each_tensor, tensors_in, to_meta
+    from rooflab.frontends.torch.sides import each_tensor, tensors_in
 
-    if not settings.emulate:
-        arguments = to_meta(arguments)
-    elif any(tensor.is_meta for tensor in tensors_in(arguments)):
-        raise RooflabError("emulate computes values, and meta tensors hold none; give CPU tensors, or use inspect")
-    else:
+    if settings.emulate:
+        if any(tensor.is_meta for tensor in tensors_in(arguments)):
+            raise RooflabError("emulate computes values, and meta tensors hold none; give CPU tensors, or use inspect")
         arguments = each_tensor(lambda tensor: tensor.cpu(), arguments)
         if copied:
             shared: dict[int, Any] = {}  # Views of one storage stay views of one.
             arguments = each_tensor(
                 lambda each: copy.deepcopy(each.detach(), shared).requires_grad_(each.requires_grad), arguments
             )
-    return functools.partial(fn, *arguments[0], **arguments[1])
+    return runs.Job(fn, *arguments)
 
 
 def _run_program(
@@ -107,20 +111,20 @@ def _run_program(
     module: str | None,
     shape: dict[str, Any],
     gpus: list[Gpu],
-    settings: runs.Settings,
+    settings: Settings,
     timeout_s: float | None,
-) -> tuple[str, list[runs.Run]]:
+) -> tuple[str, list[Run]]:
     """The name of a built-in kernel, a candidate, a script or a module, and what it did."""
     if module is not None:
         name = module
-        job = functools.partial(runs.run_module, module, arguments if subject is None else [str(subject), *arguments])
+        job = runs.Job(runs.run_module, (module, arguments if subject is None else [str(subject), *arguments]))
     elif not isinstance(subject, str | os.PathLike):
         raise RooflabError("name a built-in kernel, a script or a function, or a module with -m")
     elif subject in KERNELS:
         if arguments:
             raise RooflabError(f"{subject} is a built-in kernel and takes no arguments; use --size and --dtype")
         _inputs(find_workload(str(subject)), shape, settings, "meta")
-        job = functools.partial(_launch_workload, str(subject), shape, settings)
+        job = runs.Job(_launch_workload, (str(subject), shape, settings))
         return str(subject), runs.run_here(lambda: job, gpus, settings)
     else:
         name, path = os.fspath(subject), Path(subject)
@@ -129,9 +133,9 @@ def _run_program(
         if not path.exists() and path.name == name and not path.suffix:
             raise unknown("kernel", name, KERNELS)
         if _is_candidate(parse(read_source(path), path)) and not arguments:
-            job = functools.partial(_launch_workload, path, shape, settings)
+            job = runs.Job(_launch_workload, (path, shape, settings))
             return name, runs.run_in_child(job, gpus, settings, timeout_s or CANDIDATE_TIMEOUT_S)
-        job = functools.partial(runs.run_script, path, arguments)
+        job = runs.Job(runs.run_script, (path, arguments))
     if shape:
         option = next(iter(shape))
         raise RooflabError(f"--{option} is for built-in kernels and candidates; {name}'s own arguments go after `--`")
@@ -151,20 +155,25 @@ def _is_candidate(tree: ast.Module) -> bool:
     return "kernel_fn" in names and bool(names & {"KERNEL_TYPE", "make_inputs"})
 
 
-def _inputs(workload: Any, shape: dict[str, Any], settings: runs.Settings, device: str) -> tuple[dict[str, Any], str]:
+def _inputs(workload: Any, shape: dict[str, Any], settings: Settings, device: str) -> tuple[dict[str, Any], str]:
     size = shape.get("size", workload.check_sizes[0] if settings.emulate else "large")
     dtype = str(shape.get("dtype", workload.dtypes[0]))
     return workload.inputs(size, dtype, device), dtype
 
 
-def _launch_workload(subject: str | Path, shape: dict[str, Any], settings: runs.Settings) -> None:
+def _launch_workload(subject: str | Path, shape: dict[str, Any], settings: Settings) -> None:
     from rooflab.measure.calls import call, judge
     from rooflab.measure.candidate import load_candidate
     from rooflab.measure.check import Wrong
     from rooflab.measure.own_operation import is_unchecked
 
-    workload = load_candidate(subject) if isinstance(subject, Path) else find_workload(subject)
-    inputs, dtype = _inputs(workload, shape, settings, "cuda" if settings.emulate else "meta")
+    try:
+        workload = load_candidate(subject) if isinstance(subject, Path) else find_workload(subject)
+        inputs, dtype = _inputs(workload, shape, settings, "cuda" if settings.emulate else "meta")
+    except NotEmulated:
+        raise
+    except RooflabError as error:
+        raise runs.BadInput(str(error)) from None
     if not settings.emulate or is_unchecked(workload):
         workload.launcher(**inputs)
         if settings.emulate:

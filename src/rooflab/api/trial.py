@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
+from rooflab import verdict
 from rooflab.api.bench import Size
 from rooflab.errors import RooflabError
 from rooflab.files import PathLike, decode, write_atomic
@@ -13,11 +14,11 @@ from rooflab.hardware import Device
 from rooflab.hardware.target import require_triton
 from rooflab.measure.candidate import Subject
 from rooflab.measure.runner import require_device
-from rooflab.measure.stages import Stage, failure, first_fault, gather
+from rooflab.measure.stages import Stage, first_fault, gather
 from rooflab.measure.trials import reason_to_stop, run_trial
 from rooflab.process import TIMEOUT_S
 from rooflab.progress import progress
-from rooflab.report.table import Report, Table, outcome_of
+from rooflab.report.table import Report, Table
 from rooflab.report.trial_plot import plot_trials
 from rooflab.store.row import Row
 from rooflab.store.trials import Entry, TrialLog
@@ -46,7 +47,9 @@ def _restore(path: Path, log: TrialLog) -> Report:
     if changed := _changed_imports(path, best):
         reason += f"; but {changed}, so put that back yourself"
     data = {"verdict": "restored", "reason": reason, "best": best.trial}
-    return Report(data, [Table([], title=f"restored: {reason}")], outcome_of(False, changed))
+    return Report(
+        data, [Table([], title=f"restored: {reason}")], verdict.decide([verdict.Entry.of("result", unchecked=changed)])
+    )
 
 
 def _decide(
@@ -105,6 +108,8 @@ def trial(
     }  # fmt: skip
     title = f"Trials at {kept[0].size} in {kept[0].dtype} on {gpu.name}, measured" if kept else "Trials"
     recent = Table([asdict(each) for each in entries[-_SHOWN:]], _COLUMNS, title, notes)
-    unverified = first_fault(stages) and not failure(stages)
+    account = [stage.entry() for stage in stages]
+    if verdict.decide(account) != "incomplete":
+        account.append(verdict.Entry.of("timing", failed=entry.verdict != "keep"))
     tables = [Table([], title=f"{entry.verdict}: {entry.reason}"), recent]
-    return Report(data, tables, outcome_of(entry.verdict != "keep" and not unverified, unverified))
+    return Report(data, tables, verdict.decide(account))

@@ -14,9 +14,10 @@ from rooflab.measure.runner import choose_card, require_device
 from rooflab.measure.search import DEFAULT, Search, search
 from rooflab.measure.stages import results_of
 from rooflab.process import TIMEOUT_S, Died
-from rooflab.report.table import Report, Table, outcome_of
+from rooflab.report.table import Report, Table
 from rooflab.store.row import Row
 from rooflab.store.tunings import Tunings
+from rooflab.verdict import Entry, decide
 
 _SHOWN = 8
 _COLUMNS = {
@@ -80,16 +81,16 @@ def tune(
     label, evidence = (card.label, "measured") if isinstance(card, Device) else (card.id, "modelled")
     tunings = tunings_of(subject.name, label) if subject.source is None and evidence == "measured" else None
     job = functools.partial(search, subject, listed(size), dtype, card, timeout_s)
-    rows, tables, stopped, complete = [], [], None, True
+    rows, tables, stopped, account = [], [], None, []
     try:
         # Twice the time, so that a compiler that hangs is stopped before the process that waits for it.
         for found in results_of(job, subject, card, 2 * timeout_s):
             row, table = _conclude(found, f"{subject.name} on {card.name}", evidence, tunings)
             rows.append(row)
             tables.append(table)
-            complete &= found.complete
+            account.append(Entry.of("configuration", unchecked=not found.complete))
     except Died as death:
         stopped = str(death)
         tables.append(Table([], title=f"The search stopped at {stopped}"))
     data = {"kernel": subject.name, "gpu": label, "rows": rows, "stopped": stopped}
-    return Report(data, tables, outcome_of(False, stopped or not complete))
+    return Report(data, tables, decide([*account, Entry.of("process", unchecked=stopped)]))

@@ -8,16 +8,11 @@ from rooflab.hardware import Device
 from rooflab.hardware.target import require_triton
 from rooflab.measure.candidate import Subject
 from rooflab.measure.runner import choose_card
-from rooflab.measure.stages import Stage, failure, first_fault, gather, stages_of
+from rooflab.measure.stages import Stage, gather, stages_of
 from rooflab.process import TIMEOUT_S
 from rooflab.progress import progress
-from rooflab.report.table import Report, Table, outcome_of
-
-_LEFT_OUT = (
-    "Emulated: Triton's machine code for the card ran on the CPU under the sanitizer; torch's operators are the CPU's. "
-    "Left out: the named sizes in full (see `rooflab inspect`), an autotuner's other configurations, and other orders "
-    "of atomics."
-)
+from rooflab.report.table import Report, Table
+from rooflab.verdict import Entry, decide
 
 
 def stage_table(title: str, stages: Sequence[Stage], notes: Sequence[str] = ()) -> Table:
@@ -38,13 +33,14 @@ def verify(
     require_triton()
     card = choose_card(gpu, device)
     if isinstance(card, Device):
-        label, evidence, place, notes = card.label, "measured", card.name, []
+        label, evidence, place = card.label, "measured", card.name
     else:
-        label, evidence, place, notes = card.id, "emulated", f"{card.name} ({card.arch}, emulated)", [_LEFT_OUT]
+        label, evidence, place = card.id, "emulated", f"{card.name} ({card.arch}, emulated)"
     progress(f"verifying {subject.name} on {place}")
     stages, said = gather(functools.partial(stages_of, subject, dtype, card), subject, card, timeout_s)
-    notes += map(str, said)
-    outcome = outcome_of(failure(stages), first_fault(stages))
+    notes = list(map(str, said))
+    died = any(isinstance(each, Exception) for each in said)
+    outcome = decide([*(stage.entry() for stage in stages), Entry.of("process", unchecked=died)])
     data = {
         "kernel": subject.name, "gpu": label, "evidence": evidence,
         "passed": {"passed": True, "failed": False}.get(outcome), "stages": [stage.row() for stage in stages],

@@ -6,24 +6,21 @@ import math
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rooflab.backends.driver import Backend, Keep, Tell, check_limits, ignore, is_emulated, launching_on
-from rooflab.backends.dry_run import DryRun
-from rooflab.backends.probe import Probe
-from rooflab.errors import RooflabError
+from rooflab.backends.account import unfinished
+from rooflab.backends.base import Backend, Settings, is_emulated
+from rooflab.backends.children import with_children
+from rooflab.backends.events import launches_to
+from rooflab.frontends.stand_in import NotEmulated, Progress, Tell, Tuning, Withdrawn
 from rooflab.frontends.triton.call import Call, compiler_output
+from rooflab.frontends.triton.compiling import is_cached
 from rooflab.hardware import AMD_TARGETS, Gpu, example_gpu
 from rooflab.isa.launch import Launch
-from rooflab.user_code import calling_line
+from rooflab.process import Copies
 
-MAX_INSTRUCTIONS = 2e9  # Of all the waves of one launch: some tens of minutes.
-# After these the card would not have finished the launch either.
-_FATAL = ("grid-too-large", "deadlock", "device-assert")
-
-
-class NotEmulated(RooflabError):
-    """Work that the emulator cannot do. It says nothing about the kernel, and makes a verdict incomplete."""
+if TYPE_CHECKING:
+    from rooflab.backends.configurations import ComparedTuning
 
 
 def check_emulated(gpu: Gpu) -> None:
@@ -33,133 +30,120 @@ def check_emulated(gpu: Gpu) -> None:
 
 
 class Emulation(Backend):
-    """A launch raises what it would on the card, after `keep` has got it."""
+    """A launch raises what it would on the card. `timing` is the search whose timing run is under way."""
 
-    def __init__(self, gpu: Gpu, keep: Keep, tell: Tell, all_configs: bool) -> None:
+    def __init__(self, gpu: Gpu, tell: Tell, settings: Settings) -> None:
+        from rooflab.backends.disputes import Disputes
+        from rooflab.frontends.torch.values import RealTensors
+
         check_emulated(gpu)
-        super().__init__(gpu, keep, tell, dry=False)
-        self._all_configs, self._count = all_configs, 0
+        super().__init__(gpu, tell, settings)
+        self.disputes, self.device.probe = Disputes(self), settings.probe
+        self.tensors = RealTensors(self, self.memory.address, self.disputes)
+        self.timing: ComparedTuning | None = None
         self._read: dict[Hashable, Launch] = {}
-        self.check_arguments: Callable[[Call], None] = lambda call: None
-        self._before_running: Callable[[Call], None] = lambda call: None
+        self._compiles_ahead = False
 
-    def refuse(self, why: str) -> None:
-        self.tell(("not emulated", why))
-        raise NotEmulated(why)
+    def replay_graph(self) -> None:
+        self.refuse("launch", "a CUDA graph's replay is not emulated", "call the function itself")
 
-    def launch(self, call: Call) -> Any:
-        done = f"{self.gpu.id}: launch {self._count + 1}"
-        self.tell(("progress", f"{done}; compiling {call.name}"))
+    def tuning(self, arguments: dict[str, Any], compilations: Sequence[Callable[[], object]], again: bool) -> Tuning:
+        from rooflab.backends.configurations import ComparedTuning
 
-        def show(programs: int, total: int) -> None:
-            self.tell(("progress", f"{done}; emulating {call.name}, {programs:,} of {total:,} programs done"))
+        return ComparedTuning(self, arguments, compilations, again)
 
+    def compile_all(self, compilations: Sequence[Callable[[], object]]) -> None:
+        """Fill Triton's cache on every core. One that fails does so again at its launch, where it is reported."""
+
+        self._compiles_ahead = True
+        try:
+            if len(missing := [each for each in compilations if not is_cached(each)]) > 1:
+                self.tell(Progress(f"{self.gpu.id}: compiling {len(missing)} configurations"))
+                with Copies() as copies:
+                    for each in missing:
+                        copies.submit(each, lambda _: None)
+        finally:
+            self._compiles_ahead = False
+
+    def _compile(self, call: Call) -> Any:
         with tempfile.TemporaryFile() as log:
             try:
                 with compiler_output(log):
-                    binary = call.compile()
+                    return call.compile()
             except Exception as error:
-                if isinstance(failure := self.failed(call, error, log), Exception):
+                if isinstance(failure := self.not_compiled(call, error, log), Exception):
                     self.give_up(failure)
-                self.keep(replace(failure, autotune=call.autotune))
+                self.failures.add(call, failure, error)
                 raise
-        if call.grid is None:
-            return binary
-        if (key := (binary.hash, call.key)) not in self._read:
-            self._read[key] = call.read(binary, self.gpu.id, self.target)
-        launch = replace(self._read[key], autotune=call.autotune)
+
+    def launch(self, call: Call) -> Any:
+        if self._compiles_ahead:
+            with contextlib.suppress(Exception), tempfile.TemporaryFile() as log, compiler_output(log):
+                return call.compile()
+            return None
+        return self._compile(call) if call.grid is None else self.run(call)[0]
+
+    def run(self, call: Call, calls: int = 1) -> tuple[Any, Launch]:
+        """The launch's CompiledKernel and its record, which counts for this many `calls`."""
+        self.launches += 1
+        done, entry = f"{self.gpu.id}: launch {self.launches}", self.starting(call)
+
+        def show(programs: int, total: int) -> None:
+            self.tell(Progress(f"{done}; emulating {call.name}, {programs:,} of {total:,} programs done"))
+
         try:
-            check_limits(binary.metadata, self.target)
-            self.check_arguments(call)
-            self._before_running(call)
-            self._check_length(call, binary, launch)
-            show(0, math.prod(call.grid))
-            launch = self.execute(call, binary, launch, show)
-        finally:
-            self._count += 1
+            self.tell(Progress(f"{done}; compiling {call.name}"))
+            binary = self._compile(call)
+            if (key := (binary.hash, call.key)) not in self._read:
+                self._read[key] = call.read(binary, self.gpu.id, self.target)
+            launch = replace(self._read[key], autotune=call.autotune, calls=calls)
+            error, launch = self.refusal(call, binary, launch, self.tensors.refusal(call))
+            if error:
+                self.failures.add(call, launch, error)
+                raise error
+            self.failures.launched(call)
+            show(0, math.prod(call.grid or ()))
+            execute = functools.partial(self.execute, call, binary, launch, show)
+            if self.timing and call.is_timing_run:
+                record = self.timing.run(call, binary, launch, execute)
+            else:
+                record = self.disputes.launch(call, binary, launch, execute)
+            if record:
+                self._end(call, record)
+        except Exception:
+            self.tell(Withdrawn(entry.key))
+            raise
+        self.tell(Withdrawn(entry.key))
+        return binary, record or launch
+
+    def _end(self, call: Call, launch: Launch) -> None:
+        """Keep the record, and raise if the launch did not reach its end."""
+        fatal = next((each for each in launch.errors if each.rule in ("deadlock", "device-assert")), None)
+        error = fatal and RuntimeError(f"{call.name}: {fatal.rule}: {fatal.message}")
+        only_asserts = all(each.rule == "device-assert" for each in launch.errors)
+        if error and only_asserts and self.statements.expect_an_exception():
+            self.failures.add(call, launch, error)
+        else:
             self.keep(launch)
-        for finding in launch.findings:
-            if finding.rule == "unsupported-instruction":
-                self.refuse(f"{call.name}: {finding.message}")
-            if finding.rule in _FATAL:
-                raise RuntimeError(f"{call.name}: {finding.rule}: {finding.message}")
-        return binary
+        if error:
+            raise error
+        if entry := unfinished(launch):
+            raise NotEmulated(str(entry))
 
-    def _check_length(self, call: Call, binary: Any, launch: Launch) -> None:
-        """A dry run counts what the launch would take, where that is a small part of the time to run it."""
-        if math.prod(call.grid or ()) * binary.metadata.num_warps * len(launch.instructions) > MAX_INSTRUCTIONS / 100:
-            counters = DryRun(self.gpu, self.keep).device.run(call, binary, launch).counters
-            if counters and (count := sum(counters["instructions"].values())) > MAX_INSTRUCTIONS:
-                self.refuse(
-                    f"{call.name} would execute {count:.2g} instructions, too many to emulate (the limit is "
-                    f"{MAX_INSTRUCTIONS:.0e}); use smaller sizes, or `rooflab inspect`, which samples the launch"
-                )
-
-    def autotune(self, attempts: Sequence[Callable[[], Any]]) -> tuple[int, Any]:
-        """The first configuration that fits is chosen. With `all_configs` the others are compared with it."""
-        from triton.compiler.errors import CompileTimeAssertionFailure
-        from triton.runtime.errors import OutOfResources
-
-        from rooflab.frontends.torch.values import Contents
-
-        keep, kept, before = self.keep, list[Launch](), Contents()
-        chosen: tuple[int, Any, Launch, Contents] | None = None
-        self.keep = kept.append
-        if self._all_configs:
-            self._before_running = before.add
-        try:
-            for number, attempt in enumerate(attempts):
-                before.restore()
-                try:
-                    binary = attempt()
-                except (OutOfResources, CompileTimeAssertionFailure):
-                    if chosen is None and number == len(attempts) - 1:
-                        raise
-                    del kept[-1:]  # Triton's autotuner skips these too.
-                    continue
-                if not self._all_configs:
-                    return number, binary
-                if chosen is None:
-                    chosen = number, binary, kept[-1], before.now()
-                elif difference := chosen[3].difference():
-                    kept[-1] = _disagreeing(kept[-1], chosen[2], difference)
-            assert chosen is not None
-            chosen[3].restore()
-            return chosen[:2]
-        finally:
-            self.keep, self._before_running = keep, lambda call: None
-            for launch in kept:
-                keep(launch)
-
-
-def _disagreeing(launch: Launch, first: Launch, difference: str) -> Launch:
-    ours, theirs = (launch.autotune or {})["config"], (first.autotune or {})["config"]
-    settings = " ".join(f"{name}={value}" for name, value in theirs.items() if ours.get(name) != value)
-    message = f"from the same inputs, this configuration and the one with {settings} disagree: {difference}"
-    fix = "make the masks and the grid follow the block sizes, or prune the configurations that the kernel cannot take"
-    cost = "the result depends on which configuration the autotuner picks"
-    return launch.with_findings([launch.finding("configs-disagree", None, message, cost, fix)])
+    def settle(self, error: BaseException | None = None, results: object = None, arguments: object = None) -> None:
+        with self.lock:
+            super().settle(error)
+            self.disputes.settle(results, arguments)
 
 
 @contextlib.contextmanager
 def emulated(
-    gpu: str | Gpu, keep: Keep, all_configs: bool = False, tell: Tell = ignore, probe: Probe | None = None
-) -> Iterator[None]:
-    """Within, torch and Triton see `gpu`, and `keep` gets each launch once it has run.
+    gpu: str | Gpu, keep: Callable[[Launch], None], all_configs: bool = True, tell: Tell | None = None
+) -> Iterator[Emulation]:
+    """Within, torch and Triton see `gpu`. `keep` gets each launch once it has run, and `tell` every other event.
 
     Tensors on that GPU are CPU tensors underneath. Those that were made beforehand count as on it.
     """
-    from rooflab.frontends.torch.cuda import absent_cuda
-    from rooflab.frontends.torch.values import RealTensors
-
-    backend = Emulation(example_gpu(gpu), keep, tell, all_configs)
-    tensors = RealTensors(backend.device.address, backend.refuse)
-    backend.check_arguments, backend.device.probe = tensors.check_arguments, probe
-    tell_once = functools.cache(lambda place: tell(("placeholder", place)))
-    replay = functools.partial(backend.refuse, "a CUDA graph's replay is not emulated; call the function itself")
-    with (
-        launching_on(backend),
-        absent_cuda(backend.gpu, lambda: tell_once(calling_line()), replay),
-        tensors.installed(),
-    ):
-        yield
+    backend = Emulation(example_gpu(gpu), launches_to(keep, tell), Settings(emulate=True, all_configs=all_configs))
+    with with_children(backend):
+        yield backend

@@ -1,122 +1,69 @@
 """Running a user's code on a backend, here or in a child process, and gathering what it did."""
 
+import atexit
 import functools
 import gc
 import os
 import random
-import re
 import runpy
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from rooflab.backends.driver import Event, Tell
-from rooflab.backends.dry_run import dry
-from rooflab.backends.emulation import NotEmulated, emulated
-from rooflab.backends.probe import Probe
-from rooflab.errors import MachineError
+from rooflab.backends.base import Settings
+from rooflab.backends.children import with_children
+from rooflab.backends.dry_run import DryRun, dry
+from rooflab.backends.emulation import Emulation
+from rooflab.backends.events import Receiver, Run, Sender
+from rooflab.errors import MachineError, RooflabError, is_out_of_host_memory, machine_error
+from rooflab.frontends.stand_in import Event, Progress, Tell, ending
 from rooflab.hardware import Gpu
 from rooflab.hardware.target import require_triton
-from rooflab.isa.launch import Launch
-from rooflab.isa.places import Place
 from rooflab.process import NO_GPU, Child, Copies, Died, in_child, send, step
 from rooflab.progress import status_line
-from rooflab.user_code import execute, explain, read_source
-
-Job = Callable[[], object]
-
-
-@dataclass(frozen=True)
-class Settings:
-    """Which backend runs the code. If there are `kernels`, only their launches are reported."""
-
-    emulate: bool = False
-    all_configs: bool = False
-    kernels: Collection[str] = ()
-    probe: Probe | None = None
+from rooflab.user_code import execute, read_source
+from rooflab.verdict import Entry
 
 
-@dataclass
-class Run:
-    """What some code did on one GPU. `stops` says where and why, if it did not reach its end.
+class Job(NamedTuple):
+    """The user's code. The tensors among its arguments are on the GPU."""
 
-    `failed` is whether a check of its own failed. `refusals` has what could not be emulated, even if the code went on.
-    """
-
-    gpu: Gpu
-    launches: list[Launch] = field(default_factory=list)
-    placeholders: list[Place] = field(default_factory=list)
-    stops: list[str] = field(default_factory=list)
-    failed: bool = False
-    refusals: list[str] = field(default_factory=list)
-    passed_over: set[str] = field(default_factory=set)
-    result: object = None
-    _by_code: dict[Hashable, Launch] = field(default_factory=dict)
-
-    def add(self, event: Event, show: Callable[[str], None]) -> None:
-        match event:
-            case "launch", launch:
-                # Each launch from a child brings its own copy of the code, and a test suite makes thousands.
-                first = self._by_code.setdefault((launch.file, launch.line, launch.assembly), launch)
-                self.launches.append(replace(launch, program=first.program, assembly=first.assembly))
-            case "again", number:
-                self.launches[number] = replace(self.launches[number], calls=self.launches[number].calls + 1)
-            case "placeholder", place:
-                self.placeholders.append(place)
-            case ("stopped" | "failed") as kind, cause:
-                self.stops.append(cause)
-                self.failed |= kind == "failed"
-            case "not emulated", cause:
-                self.refusals.append(cause)
-            case "passed over", kernel:
-                self.passed_over.add(kernel)
-            case "progress", text:
-                show(text)
+    function: Callable[..., object]
+    args: tuple = ()
+    kwargs: dict[str, Any] = {}  # noqa: RUF012  (never changed)
 
 
-class _TestsFailed(Exception):
-    """Its arguments are the events that say which, and why."""
+class BadInput(RooflabError):
+    """Raised by a job for a fault in what it was asked to run. It ends the command, with no verdict."""
 
 
 def _run(job: Job, gpu: Gpu, settings: Settings, tell: Tell, copies: Copies) -> object:
-    numbers: dict[Hashable, int] = {}
-
-    def keep(launch: Launch) -> None:
-        found = tuple((each.rule, each.file, each.line) for each in launch.findings)
-        key = launch.kernel, launch.file, launch.code_hash, launch.grid, repr((launch.config, launch.arguments)), found
-        if settings.kernels and launch.kernel not in settings.kernels:
-            tell(("passed over", launch.kernel))
-        elif key in numbers:
-            tell(("again", numbers[key]))
-        else:
-            numbers[key] = len(numbers)
-            tell(("launch", launch))
-
-    if settings.emulate:
-        backend = emulated(gpu, keep, settings.all_configs, tell, settings.probe)
-    else:
-        backend = dry(gpu, keep, tell, copies, settings.kernels)
-    with backend:
+    backend = Emulation(gpu, tell, settings) if settings.emulate else DryRun(gpu, tell, settings, copies)
+    result, error, process = None, None, os.getpid()
+    with with_children(backend):
+        args, kwargs = backend.tensors.adopt((job.args, job.kwargs))
+        backend.tensors.sides.mark((args, kwargs), "gpu", [])
         try:
-            return job()
-        except (KeyboardInterrupt, MachineError):
+            result = job.function(*args, **kwargs)
+        except (KeyboardInterrupt, MachineError, BadInput):
             raise
-        except _TestsFailed as failures:
-            for event in failures.args:
-                tell(event)
-        except BaseException as error:
-            if not isinstance(error, SystemExit) or error.code:
-                tell(_ending(error))
-    return None
+        except BaseException as raised:
+            if is_out_of_host_memory(raised):
+                raise machine_error(raised) or raised from None
+            error = None if isinstance(raised, SystemExit) and not raised.code else raised
+        backend.settle(error, result, (args, kwargs))
+        if os.getpid() != process:  # The user's code has forked, and this is the end of its child.
+            os._exit(int(error is not None))
+        if error:
+            backend.tell(ending("script", error))
+    return result
 
 
-def _ending(error: BaseException, test: str = "") -> Event:
-    is_own_check = not isinstance(error, NotEmulated) if test else isinstance(error, AssertionError | SystemExit)
-    # A baseline compares causes, so they hold none of the addresses and values that pytest adds to an assertion.
-    cause = re.sub(r" \+ where .*| at 0x[0-9a-f]+", "", explain(error)).replace("; ", ", ")
-    return "failed" if is_own_check else "stopped", f"{test}: {cause}" if test else cause
+def _telling(run: Run, show: Callable[[str], None]) -> Tell:
+    return lambda event: show(event.text) if isinstance(event, Progress) else run.add(event)
 
 
 def run_here(job_for: Callable[[], Job], gpus: Sequence[Gpu], settings: Settings) -> list[Run]:
@@ -124,7 +71,7 @@ def run_here(job_for: Callable[[], Job], gpus: Sequence[Gpu], settings: Settings
     runs = [Run(gpu) for gpu in gpus]
     with status_line() as show, Copies() as copies:
         for run in runs:
-            run.result = _run(job_for(), run.gpu, settings, functools.partial(run.add, show=show), copies)
+            run.result = _run(job_for(), run.gpu, settings, _telling(run, show), copies)
     return runs
 
 
@@ -136,9 +83,10 @@ def run_in_child(job: Job, gpus: Sequence[Gpu], settings: Settings, timeout_s: f
     runs = {gpu.id: Run(gpu) for gpu in gpus}
     work = functools.partial(_for_each_gpu, job, gpus, settings, timeout_s)
     with status_line() as show:
+        receivers = {name: Receiver(_telling(run, show)) for name, run in runs.items()}
         try:
             for gpu, event in in_child(work, None, {**NO_GPU, "MPLBACKEND": "Agg"}):
-                runs[gpu].add(event, show)
+                receivers[gpu](event)
         except Died as error:
             raise MachineError(f"the process that loads torch and Triton failed: {error}") from None
     return list(runs.values())
@@ -149,7 +97,7 @@ def _for_each_gpu(job: Job, gpus: Sequence[Gpu], settings: Settings, timeout_s: 
     gc.disable()  # The collector would take a third of the time of these imports.
     require_triton()
     with dry(gpus[0], lambda launch: None):
-        import rooflab.frontends.torch.values  # noqa: F401
+        import rooflab.backends.configurations  # noqa: F401
     gc.freeze()
     gc.enable()
     for gpu in gpus:
@@ -158,7 +106,7 @@ def _for_each_gpu(job: Job, gpus: Sequence[Gpu], settings: Settings, timeout_s: 
                 yield from ((gpu.id, event) for event in child.run(functools.partial(_in_copy, job, gpu, settings)))
             except Died as error:
                 hung = f"it was still running after {timeout_s or 0:g} s (see --timeout)"
-                yield gpu.id, ("stopped", hung if error.hung else str(error).removeprefix("running: "))
+                yield gpu.id, Entry("script", "unchecked", hung if error.hung else str(error).removeprefix("running: "))
 
 
 def _in_copy(job: Job, gpu: Gpu, settings: Settings) -> Iterator[Event]:
@@ -169,38 +117,73 @@ def _in_copy(job: Job, gpu: Gpu, settings: Settings) -> Iterator[Event]:
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
     with Copies() as copies:
-        _run(job, gpu, settings, send, copies)
+        _run(job, gpu, settings, Sender(send), copies)
     yield from ()
+
+
+def _as_a_program(main: Callable[[], object]) -> None:
+    """Python ends a program by waiting for its threads and child processes, and calling its exit handlers."""
+    handlers: list[Callable[[], object]] = []
+
+    def register(function: Callable[..., object], *args: Any, **kwargs: Any) -> Callable[..., object]:
+        if getattr(function, "__module__", None) == "__main__":
+            handlers.append(functools.partial(function, *args, **kwargs))
+        return function
+
+    atexit.register = register  # type: ignore[assignment]
+    try:
+        main()
+    except SystemExit as exit_:
+        if exit_.code:
+            raise
+    for stop_pools in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
+        stop_pools()
+    while threads := [
+        each for each in threading.enumerate() if not each.daemon and each.ident != threading.get_ident()
+    ]:
+        threads[0].join()
+    for handler in reversed(handlers):
+        handler()
+    for process in sys.modules["multiprocessing"].active_children():
+        if not process.daemon:
+            process.join()
 
 
 def run_script(path: Path, arguments: Sequence[str]) -> None:
     """As `python PATH ARGUMENTS` does."""
     sys.argv = [str(path), *arguments]
     sys.path.insert(0, str(path.resolve().parent))
-    execute(read_source(path), path, "__main__")
+    _as_a_program(lambda: execute(read_source(path), path, "__main__"))
 
 
 def run_module(name: str, arguments: Sequence[str]) -> None:
     """As `python -m NAME ARGUMENTS` does."""
     sys.argv = [name, *arguments]
     sys.path.insert(0, os.getcwd())
+    if find_spec(name.partition(".")[0]) is None:
+        raise BadInput(f"there is no module named {name}")
     if name == "pytest":
-        _run_tests(arguments)
+        _as_a_program(lambda: _run_tests(arguments))
     else:
-        runpy.run_module(name, run_name="__main__", alter_sys=True)
+        _as_a_program(lambda: runpy.run_module(name, run_name="__main__", alter_sys=True))
 
 
 def _run_tests(arguments: Sequence[str]) -> None:
-    """pytest's exit status would not tell one failing test from another, so each is a cause of its own."""
+    """Each failing test has an entry of its own, so the exit status matters only if it has another cause."""
     import pytest
 
-    failures: list[Event] = []
+    class Failures:
+        count = 0
 
-    class Plugin:
-        def pytest_exception_interact(self, node: Any, call: Any) -> None:
-            failures.append(_ending(call.excinfo.value, node.nodeid))
+        def pytest_runtest_logreport(self, report: Any) -> None:
+            # A test whose worker crashed has no entry.
+            self.count += report.failed and report.when in ("setup", "call", "teardown", "collect")
+            self.crashed |= report.failed and report.when == "???"
 
-    status = pytest.main(list(arguments), plugins=[Plugin()])
-    if failures:
-        raise _TestsFailed(*failures)
-    sys.exit(int(status))
+        crashed, pytest_collectreport = False, pytest_runtest_logreport
+
+    status = pytest.main(list(arguments), plugins=[failures := Failures()])
+    if status == pytest.ExitCode.USAGE_ERROR:
+        raise BadInput("pytest refused its arguments; its message is above")
+    if not failures.count or failures.crashed:
+        sys.exit(int(status))

@@ -78,9 +78,13 @@ def inspect_command(args: argparse.Namespace) -> Report:
 def emulate_arguments(parser: argparse.ArgumentParser) -> None:
     _arguments(parser, "default: a small one")
     parser.add_argument(
-        "--all-configs", action="store_true", help="run every configuration of an autotuner, and compare their results"
+        "--all-configs",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="run and compare every configuration of an autotuner, or only the first that fits",
     )
+    parser.add_argument("--no-limit", action="store_true", help="let a launch run however long its loops are")
 
 
 def emulate_command(args: argparse.Namespace) -> Report:
-    return _command(emulate, args, all_configs=args.all_configs)
+    return _command(emulate, args, all_configs=args.all_configs, no_limit=args.no_limit)

@@ -12,11 +12,13 @@ from rooflab.errors import RooflabError
 from rooflab.files import PathLike, as_record, find_json, read_text
 from rooflab.isa.launch import RULES, Finding
 from rooflab.store.regression import REASONS, pair_launches, reasons
+from rooflab.verdict import Entry
 
 BASELINE_LIMIT_MIB = 64
 # Retuning a kernel moves these about without making them news. Whether they got worse is told by the figures.
 _OF_THE_TUNING = ("spills", "occupancy", "small-grid")
 _OF_THE_CONFIG = ("lds-overflow", "too-many-threads", "grid-too-large")
+_MAY_BE_KNOWN = ("launch", "compiled region", "operator", "guess")
 _FIGURES = {"more spills": "spills", "narrower loads": "load_bits"}
 
 
@@ -33,9 +35,15 @@ class _KnownLaunch(msgspec.Struct):
     spills: int | None = None
 
 
+class _KnownEntry(msgspec.Struct):
+    kind: str
+    text: str
+
+
 class _Report(msgspec.Struct):
     launches: list[_KnownLaunch]
     stopped: str | None
+    account: list[_KnownEntry] = []
 
 
 def _identity(launch: Mapping[str, Any], finding: Mapping[str, Any]) -> str:
@@ -45,7 +53,7 @@ def _identity(launch: Mapping[str, Any], finding: Mapping[str, Any]) -> str:
 
 
 def _causes(stopped: str | None) -> set[str]:
-    return set(re.sub(r"\S+:\d+: ", "", stopped or "").split("; "))
+    return set(re.sub(r"\S+:\d+(: )?", "", stopped or "").split("; "))
 
 
 def _mark_worse(old: Mapping[str, Any], new: dict[str, Any], reason: str) -> None:
@@ -66,6 +74,7 @@ def _mark_worse(old: Mapping[str, Any], new: dict[str, Any], reason: str) -> Non
 class Baseline:
     launches: Sequence[Mapping[str, Any]]
     stopped: str | None
+    account: Sequence[Mapping[str, str]] = ()
 
     @classmethod
     def read(cls, path: PathLike) -> "Baseline":
@@ -76,7 +85,7 @@ class Baseline:
         except RooflabError as error:
             fix = "make one with `rooflab inspect ... --json > FILE`"
             raise RooflabError(f"{path} is not a baseline ({error}); {fix}") from None
-        return cls(old["launches"], old["stopped"])
+        return cls(old["launches"], old["stopped"], old.get("account", ()))
 
     def judge(
         self,
@@ -103,6 +112,12 @@ class Baseline:
         gone = [(old["kernel"], old["arch"]) for old, new in pairs if old and not new]
         return [f"{name} on {arch}" for name, arch in gone if arch in (archs or [arch]) and name in (kernels or [name])]
 
-    def stopped_alike(self, stopped: str) -> bool:
-        """Whether the baseline had each of these causes, wherever their lines now are."""
-        return _causes(stopped) <= _causes(self.stopped)
+    def has(self, entry: Entry) -> bool:
+        """Whether the baseline stopped for the same cause or left the same work unchecked, wherever its line now is.
+
+        An exit status does not say what went wrong, so it never matches.
+        """
+        if entry.status not in ("failed", "unchecked") or "exited with status" in entry.text:
+            return False
+        known = [self.stopped, *(each["text"] for each in self.account if each["kind"] in _MAY_BE_KNOWN)]
+        return _causes(entry.text) <= set().union(*map(_causes, filter(None, known)))

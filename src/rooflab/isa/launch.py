@@ -15,6 +15,7 @@ RULES = {
     "lds-overflow": ("error", "{family}.md#lds-and-bank-conflicts"),
     "too-many-threads": ("error", "{family}.md#execution-model"),
     "grid-too-large": ("error", "porting.md#it-does-not-compile-or-launch"),
+    "launch-refused": ("error", "porting.md#it-does-not-compile-or-launch"),
     "out-of-bounds": ("error", "porting.md#the-numbers-are-wrong"),
     "offset-overflow": ("error", "porting.md#the-numbers-are-wrong"),
     "race": ("error", "porting.md#the-numbers-are-wrong"),
@@ -162,6 +163,10 @@ class Launch:
     @property
     def instructions(self) -> tuple[Instruction, ...]:
         return self.program.instructions
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
 
     def finding(self, rule: str, place: Place | None, message: str, cost: str, fix: str) -> Finding:
         """A finding about this launch. Without a place it points at the kernel's `def`."""

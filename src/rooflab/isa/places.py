@@ -54,10 +54,14 @@ def unescape(name: str, octal: bool = False) -> str:
     return re.sub(pattern, byte, name.encode()).decode(errors="replace")
 
 
+def is_cell(file: str) -> bool:
+    return Path(file).parent.name.startswith("ipykernel_")
+
+
 def display_path(file: str) -> str:
     """A path as reports show it: from rooflab's or the working folder if it lies there, and a notebook's as `cell`."""
     path = Path(file)
-    if path.parent.name.startswith("ipykernel_"):
+    if is_cell(file):
         return "cell"
     if path.is_relative_to(_PACKAGE):
         return path.relative_to(_PACKAGE.parent).as_posix()

@@ -1,7 +1,7 @@
 """The cases of each stage of verification, and their inputs."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -9,6 +9,9 @@ from rooflab.kernels.workload import DTYPE_NAMES, Inputs, Shape, Workload, size_
 from rooflab.measure.own_operation import OwnOperation
 
 _EMULATED_BYTES = 2**20
+_MOST_FLOPS = 2**31
+# More rows than a grid that is capped at 65,536 programs covers, each short enough to keep the case cheap.
+_MANY_ROWS, _SHORT_ROW = 66_001, 16
 
 # Each takes an input in fp32 and the factor up to which it may grow.
 STRESSES: Mapping[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
@@ -50,7 +53,10 @@ class NoFiniteAnswer(Exception):
 
 @dataclass(frozen=True)
 class Case:
-    """`layout` applies to the input `only`, or else to all; with `gradients`, to those of the outputs."""
+    """`layout` applies to the input `only`, or else to all; with `gradients`, to those of the outputs.
+
+    A `derived` size was made from an own operation's, which may refuse it.
+    """
 
     shape: Shape
     dtype: str
@@ -60,6 +66,7 @@ class Case:
     only: str | None = None
     gradients: bool = False
     seed: int = 0
+    derived: bool = field(default=False, compare=False)
 
     @property
     def extras(self) -> str:
@@ -96,6 +103,41 @@ def shrunk(workload: Workload, shape: Shape) -> Shape:
     return axes
 
 
+def _halved(length: int) -> int:
+    """About half of a long axis, with the same remainder for every block of up to an eighth of it."""
+    block = 1 << max(0, length.bit_length() - 4)
+    return length // block // 2 * block + length % block
+
+
+def cut_down(workload: Workload, case: Case) -> list[Case]:
+    """For a size that is too large: each of its axes in full, with the others as in the smallest size."""
+    small = workload.check_sizes[0]
+    longer = [axis for axis in small if case.shape[axis] > small[axis]]
+    if len(longer) == 1:
+        shapes = [{**case.shape, longer[0]: _halved(case.shape[longer[0]])}]
+    else:
+        shapes = [{**small, axis: case.shape[axis]} for axis in longer]
+    return [replace(case, shape=shape, derived=True) for shape in shapes]
+
+
+def _long_axes(workload: Workload, tried: list[Shape]) -> Iterator[Shape]:
+    """A size for each axis that is longer in a named size than in any that is `tried`."""
+    small = workload.check_sizes[0]
+    for axis in (axis for axis in small if axis not in workload.optional_axes):
+        shape = {**small, axis: max(size[axis] for size in workload.sizes.values())}
+        while shape[axis] > small[axis] and (
+            workload.bytes(shape, 2) > 4 * _EMULATED_BYTES or workload.flops(shape) > _MOST_FLOPS
+        ):
+            shape[axis] = _halved(shape[axis])
+        if shape[axis] > max(size[axis] for size in tried):
+            yield shape
+
+
+def _many_rows(workload: Workload) -> Shape:
+    *outer, rows, width = (axis for axis in workload.check_sizes[0] if axis not in workload.optional_axes)
+    return {**dict.fromkeys(outer, 1), rows: _MANY_ROWS, width: _SHORT_ROW}
+
+
 def plan(workload: Workload, dtype: str | None, emulated: bool) -> list[list[Case]]:
     """The cases of each stage. One dtype goes through everything, and the others through a few sizes.
 
@@ -108,6 +150,7 @@ def plan(workload: Workload, dtype: str | None, emulated: bool) -> list[list[Cas
     if emulated:
         small, large, edges = checks[0], checks[0], checks[1:]
         sizes = [small, *(sizes if own else (shrunk(workload, s) for s in sizes))]
+        sizes += () if own else _long_axes(workload, sizes)
     # Sums go wrong where they are long, and options where the size is awkward.
     longest = max(edges or [small], key=lambda shape: max(shape.values(), default=0))
     awkward = next(iter(edges), small)
@@ -117,12 +160,13 @@ def plan(workload: Workload, dtype: str | None, emulated: bool) -> list[list[Cas
     stability = [Case(small, name, stress=stress) for name in dtypes for stress in STRESSES]
     stability += [Case(longest, main, stress=stress) for stress in list(STRESSES)[:4]]
     edge = [Case(shape, main) for shape in edges] + [Case(shape, name) for name in others for shape in edges[:1]]
+    edge += [] if own or workload.uses_matrix_cores else [Case(_many_rows(workload), main)]
     edge += [Case(awkward, main, options) for options in workload.options]
     edge += [Case(small, main, layout=layout) for layout in LAYOUTS]
     if isinstance(workload, OwnOperation) and workload.differentiated:
         sweep += [Case(case.shape, case.dtype, gradients=True) for case in sweep]
         edge += [Case(small, main, layout="strided", gradients=True)]
-    if own and not large:  # One size, which the smoke stage has tried.
+    if own and all(shape == sizes[0] for shape in sizes):  # One size, which the smoke stage has tried.
         sweep = [case for case in sweep if case.gradients or case.dtype != main]
     stages = [Case(sizes[0], main)], sweep, stability if workload.stress else [], [Case(large, main)], edge
     return [[case for at, case in enumerate(cases) if case not in cases[:at]] for cases in stages]

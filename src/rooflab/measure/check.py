@@ -25,6 +25,7 @@ class Check:
     worst: float | None = None
     relative_error: float | None = None
     needs_tf32: bool = False
+    wrong: int = 0
 
 
 def tolerance(exact: Exact, dtype: torch.dtype, unit: float | None = None) -> torch.Tensor:
@@ -99,4 +100,6 @@ def compare(references: Iterable[Exact], output: object, dtype: torch.dtype, tf3
     if tf32_allowed and worst_as_tf32 <= 1:
         detail = 'right to TF32 precision only; input_precision="ieee" in tl.dot gives full fp32'
         return Check(True, detail, worst_as_tf32, relative_error, needs_tf32=True)
-    return Check(False, f"{wrong:,} of {len(flat):,} elements are wrong; worst {where}", worst, relative_error)
+    return Check(
+        False, f"{wrong:,} of {len(flat):,} elements are wrong; worst {where}", worst, relative_error, wrong=wrong
+    )

@@ -21,6 +21,7 @@ _STRESS = 8.0  # Modest, since nothing is known of the operation's intermediates
 _NUDGE = 2.0**-7  # Large enough to outlast a reference that rounds to bf16.
 # The estimate from six samples falls so far short that a right element fails about once in 10^10.
 _SAMPLES, _MARGIN = 6, 8
+_RARE = 0.05
 
 
 class Tolerance(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
@@ -123,7 +124,9 @@ class OwnOperation(Workload):
         moves = (moved(lambda x: x * (1 + _NUDGE * draw.normal(*x.shape))).square() for _ in range(_SAMPLES))
         terms = (functools.reduce(torch.add, moves) / _SAMPLES).sqrt() / _NUDGE
         # A kernel may add an input to a constant near 1, as in tanh(x) = 2·sigmoid(2x) − 1.
-        floor = _rms(moved(lambda x: x + 4 * FP32_UNIT * draw.normal(*x.shape)))
+        shifts = (moved(lambda x: x + 4 * FP32_UNIT * draw.normal(*x.shape)).square() for _ in range(_SAMPLES))
+        floor = (functools.reduce(torch.add, shifts) / _SAMPLES).sqrt()
+        floor = torch.minimum(_MARGIN * floor, _rms(floor))
         lost = _distance(self._run(inputs, torch.float32)[name], value)
         cancelled = lost > 2.0**-8 * (value.abs() + terms)
         return terms, floor + 8 * torch.where(cancelled, lost, 0).max()
@@ -135,17 +138,21 @@ class OwnOperation(Workload):
         coarsest = max((torch.finfo(x.dtype).eps for x in tensors if x.dtype in DTYPE_NAMES), default=0.0)
         rounding = 2 * coarsest if got.is_floating_point() and coarsest > torch.finfo(got.dtype).eps else 0.0
         size, typical = value.abs().nan_to_num(0.0, 0.0), _rms(value)
-        floor = sum_error(max(max(x.shape, default=1) for x in tensors)) * (size + typical)
-        floor += self.tolerance.atol + self.tolerance.rtol * size
+        summing = sum_error(max(max(x.shape, default=1) for x in tensors))
+        floor = self.tolerance.atol + self.tolerance.rtol * size
 
         def within(spread: torch.Tensor, more: torch.Tensor | float, tf32: bool) -> Check:
-            return compare([Exact(value, spread, floor + more + rounding * spread)], got, native.dtype, tf32)
+            allowed = floor + more + (summing + rounding) * spread
+            return compare([Exact(value, spread, allowed)], got, native.dtype, tf32)
 
         if (found := within(size, 0.0, False)).passed or found.worst is None:
             return found
         terms, cancelled = self._losses(inputs, name, value)
         spread = size + torch.minimum(_MARGIN * terms, torch.maximum(typical, _rms(terms)))
-        return within(spread, cancelled + 2 * _distance(native, value), True)
+        found = within(spread, more := cancelled + 2 * _distance(native, value), True)
+        # Terms can cancel where the experiment does not show it. That spares a few elements, and never a whole tail.
+        is_rare = 0 < found.wrong <= max(1, _RARE * value.numel())
+        return within(spread, more + 4 * FP32_UNIT * typical, True) if is_rare else found
 
     def check(self, inputs: Inputs, output: object) -> Check:
         """The first output that is wrong, or else the worst."""

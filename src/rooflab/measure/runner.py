@@ -9,12 +9,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from rooflab.backends import emulated
-from rooflab.backends.emulation import check_emulated
+from rooflab.backends.account import failure, launch_entries
+from rooflab.backends.emulation import Emulation, check_emulated
+from rooflab.backends.events import Run
 from rooflab.errors import RooflabError
+from rooflab.frontends.stand_in import Event, Progress, Withdrawn
 from rooflab.frontends.torch.tensors import size_of
 from rooflab.hardware import Device, Gpu, example_gpu, usable_device
-from rooflab.isa.launch import Finding, Launch
+from rooflab.isa.launch import Launch
 from rooflab.process import send
+from rooflab.verdict import Entry
 
 Card = Device | Gpu
 DEFAULT_GPU = "mi300x"
@@ -66,11 +70,29 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @dataclass(frozen=True)
 class Runner:
-    """`where` is the device for tensors. `errors` gathers what the compiler and the sanitizer find while emulating."""
+    """`where` is the device for tensors. `backend` is the emulator's, and `events` what it has lately said."""
 
     where: torch.device
     emulated: bool = False
-    errors: list[Finding] = field(default_factory=list)
+    backend: Emulation | None = None
+    events: list[Event] = field(default_factory=list)
+
+    def account(self, error: BaseException | None = None) -> list[Entry]:
+        """The emulator's entries since this was last called. `error` is what ended that work, if anything did."""
+        if self.backend is None:
+            return []
+        self.backend.settle(error)
+        run = Run(self.backend.gpu)
+        for event in self.events:
+            run.add(event)
+        self.events.clear()
+        entries = [entry for launch in run.launches for entry in launch_entries(launch)]
+        errors = (each for launch in run.launches for each in launch.errors if each.rule != "unsupported-instruction")
+        return [*map(failure, errors), *entries, *run.entries]
+
+    def launches(self) -> list[Launch]:
+        """Those that were emulated since the last account."""
+        return [event for event in self.events if isinstance(event, Launch)]
 
     @property
     def guards(self) -> bool:
@@ -107,14 +129,15 @@ def _real(device: Device) -> Iterator[Runner]:
 
 @contextlib.contextmanager
 def _emulating(gpu: Gpu) -> Iterator[Runner]:
-    runner = Runner(torch.device("cuda", 0), emulated=True)
+    events: list[Event] = []
 
-    def keep(launch: Launch) -> None:
-        runner.errors.extend(finding for finding in launch.findings if finding.severity == "error")
-        send(Launching(False))
+    def tell(event: Event) -> None:
+        if isinstance(event, Progress | Withdrawn):
+            send(Launching(isinstance(event, Progress)))
+        events.append(event)
 
-    with emulated(gpu, keep, tell=lambda news: send(Launching(news[0] == "progress"))), _SizeLimit():
-        yield runner
+    with emulated(gpu, tell, tell=tell) as backend, _SizeLimit():
+        yield Runner(torch.device("cuda", 0), True, backend, events)
 
 
 @contextlib.contextmanager

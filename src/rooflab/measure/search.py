@@ -18,7 +18,7 @@ from rooflab.measure.benchmark import prediction, resolve_sizes
 from rooflab.measure.candidate import Subject
 from rooflab.measure.cases import dtype_name, shrunk
 from rooflab.measure.contest import OUT_OF_MEMORY, Contest, fastest
-from rooflab.measure.own_operation import OwnOperation, against_first
+from rooflab.measure.own_operation import OwnOperation, against_first, outputs_of, tensors_of
 from rooflab.measure.runner import Card, Runner, running_on
 from rooflab.measure.stages import STAGES, Stage, first_fault, load_small, run_stages
 from rooflab.process import NO_GPU, TIMEOUT_S, Died, in_children, step, usable_cores
@@ -30,6 +30,8 @@ DEFAULT = "the default"
 _GROUP = 8  # Contenders timed at once: each holds a graph and its outputs.
 _MOST_TIMED = 2 * _GROUP  # Where the time model has ranked them.
 _FINALISTS = 3
+_WORK = {"write_bytes": "writes", "read_bytes": "reads", "flops": "computes"}
+_ALL_THE_WORK = 0.99  # A dry run's counts are scaled up from a sample.
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,23 @@ def _compile(subject: Subject, shape: Shape, dtype: str, gpu: Gpu, config: Confi
     with dry(gpu, launches.append), torch.no_grad():
         workload = subject.load()
         step("compiling")
-        workload.launcher(**workload.inputs(shape, dtype, "meta"), config=config)
+        inputs = workload.inputs(shape, dtype, "meta")
+        output = workload.launcher(**inputs, config=config)
     # Of each call of an autotuner, the configuration that it would take.
     slowest_first = sorted(launches, key=lambda each: -(each.predicted_us or math.inf))
     chosen = {each.autotune["call"]: each for each in slowest_first if each.autotune}
     launches = [*(each for each in launches if not each.autotune), *chosen.values()]
     faults = [finding.rule for launch in launches for finding in launch.findings if finding.severity == "error"]
     faults = [rule for rule in faults if rule != "unsupported-instruction"] + ["spills" for e in launches if e.spills]
-    yield {"dropped": next(iter(faults), None), **prediction(launches)}
+    needed = {
+        "read_bytes": sum(each.nbytes for each in tensors_of(inputs).values()),
+        "write_bytes": sum(each.nbytes for each in outputs_of(output).values()),
+        "flops": workload.flops(shape) if workload.uses_matrix_cores else 0,
+    }
+    done = {name: sum(each.counters[name] * each.calls for each in launches if each.counters) for name in needed}
+    # Beyond what the operation needs, tiles differ in how often they read or write the same data.
+    work = {name: min(done[name], needed[name]) for name in needed} if prediction(launches) else {}
+    yield {"dropped": next(iter(faults), None), **prediction(launches), "work": work}
 
 
 def screen(
@@ -82,6 +93,12 @@ def screen(
             row["dropped"] = "compile-error"
         else:
             row["unpredicted"] = str(outcome)
+    works = [row.pop("work", {}) for row in rows]
+    default = works[configs.index(None)] if None in configs else {}
+    for row, work in zip(rows, works, strict=True):
+        for name in (name for name in work if work[name] < _ALL_THE_WORK * default.get(name, 0)):
+            share = f"it {_WORK[name]} {work[name] / default[name]:.0%} of what the default does"
+            row["dropped"] = row["dropped"] or f"skips work: {share}"
     return rows
 
 
@@ -105,10 +122,13 @@ def _verify(workload: Workload, row: Row, shape: Shape, dtype: str, runner: Runn
     """The first stage that a configuration does not pass, on the sizes that it would serve."""
     progress(f"verifying {row['config']}")
     tuned = replace(workload, launcher=_launching(workload, row))
-    if not (runner.emulated and isinstance(workload, OwnOperation)):  # Nothing is known of how to cut its size down.
-        shape = shrunk(workload, shape) if runner.emulated else shape
-        edges = [_neighbour(workload, shape, dtype, runner)]
-        tuned = replace(tuned, sizes={"large": shape}, edge_sizes=edges, check_sizes=[shape, *edges])
+    if runner.emulated and isinstance(workload, OwnOperation):
+        tuned = replace(tuned, sizes={**workload.sizes, "tuned": shape})
+    else:
+        small = shrunk(workload, shape) if runner.emulated else shape
+        edges = [_neighbour(workload, small, dtype, runner)]
+        tuned = replace(tuned, sizes={"large": shape}, edge_sizes=edges, check_sizes=[small, *edges])
+    runner.account()
     return next((stage for stage in run_stages(tuned, dtype, runner) if first_fault([stage])), None)
 
 

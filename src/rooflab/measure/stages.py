@@ -7,26 +7,29 @@ from typing import Any
 
 import torch
 
-from rooflab.backends import NotEmulated
+from rooflab.backends import NotEmulated, account, dry
 from rooflab.errors import machine_error
-from rooflab.hardware import Device
-from rooflab.isa.places import display_path
-from rooflab.kernels.workload import Workload
+from rooflab.hardware import Device, Gpu
+from rooflab.isa.launch import Launch
+from rooflab.kernels.workload import Workload, size_label
 from rooflab.measure.calls import FP32_LOSS, call, differing, judge
 from rooflab.measure.candidate import Broken, Subject
-from rooflab.measure.cases import Case, NoFiniteAnswer, draw, plan
+from rooflab.measure.cases import Case, NoFiniteAnswer, cut_down, draw, plan
 from rooflab.measure.check import Check, Wrong
 from rooflab.measure.own_operation import OwnOperation, is_unchecked, outputs_of, tensors_of
 from rooflab.measure.runner import Card, Launching, Runner, TooLarge, is_out_of_memory, running_on
 from rooflab.process import NO_GPU, Died, Job, in_child, step
 from rooflab.progress import progress
 from rooflab.user_code import explain
+from rooflab.verdict import Entry
 
 STAGES = ("smoke", "shape sweep", "numerical stability", "determinism", "edge cases")
 _REFUSALS = (AssertionError, ValueError, TypeError, RuntimeError)
-# These raise an exception too, which the launcher may handle.
-_RAISED = ("compile-error", "lds-overflow", "too-many-threads", "unsupported-instruction")
-_TOO_LARGE = "left out, as too large to emulate"
+_TOO_LARGE = "cut down, as too large to emulate"
+
+
+class _CannotJudge(Exception):
+    pass
 
 
 class TooSlow(Died):
@@ -35,13 +38,17 @@ class TooSlow(Died):
 
 @dataclass(frozen=True)
 class Stage:
-    """`status` is `passed`, `failed`, `not run` (in whole or in part), or `skipped` where there is nothing to run."""
+    """`status` is `passed`, `failed`, `not run` (in whole or in part), or `skipped` where there is nothing to judge."""
 
     name: str
     status: str
     detail: str
     cases: int = 0
     worst: float | None = None
+
+    def entry(self) -> Entry:
+        status: Any = {"passed": "checked", "not run": "unchecked", "skipped": "named"}.get(self.status, self.status)
+        return Entry("stage", status, f"{self.name} {self.status}: {self.detail}")
 
     def row(self) -> dict[str, Any]:
         return {"name": self.name, "passed": {"passed": True, "failed": False}.get(self.status), **vars(self)}
@@ -106,36 +113,42 @@ def _repeated(workload: Workload, case: Case, runner: Runner) -> Check:
     for run in range(2, runs + 1):
         if change := _changes(first, call(workload, inputs, runner.guards)[0]):
             raise Wrong(f"run {run} differs from run 1 in {change}")
+    if runner.backend and not runner.launches():
+        raise _CannotJudge("torch's operators ran on the CPU, which says nothing of how they repeat on a card")
+    if any("_atomic_" in name for launch in runner.launches() for name in launch.instruction_counts):
+        raise _CannotJudge("its atomics run in one order here, and in any order on a card")
     return Check(True, f"{runs} runs gave the same bits")
 
 
 def _attempt(attempt: Callable[..., Check], workload: Workload, case: Case, runner: Runner) -> Check | tuple[str, str]:
     """The check of a case that passed; else its status, and why."""
     step(str(case))
-    runner.errors.clear()
     result: Check | tuple[str, str]
+    raised = None
     try:
         result = attempt(workload, case, runner)
     except NoFiniteAnswer:
-        return "left out, having no finite answer", ""
+        result = "left out, having no finite answer", ""
+    except _CannotJudge as why:
+        result = "could not judge", str(why)
     except TooLarge as error:
-        return (_TOO_LARGE, "") if case.shape != workload.check_sizes[0] else ("not run", str(error))
+        result = (_TOO_LARGE, "") if case.shape != workload.check_sizes[0] else ("not run", str(error))
     except NotEmulated as error:
         result = "not run", str(error)
     except Wrong as wrong:
         result = "failed", str(wrong)
     except (Exception, SystemExit) as error:
-        if is_out_of_memory(error):
-            return "not run", "out of memory"
-        if fault := machine_error(error):
+        if (fault := machine_error(error)) and not is_out_of_memory(error):
             raise fault from None
-        refused = case.layout and isinstance(error, _REFUSALS) and runner.is_usable()
-        result = "refused" if refused else "failed", explain(error)
+        refused = (case.layout or case.derived) and isinstance(error, _REFUSALS) and runner.is_usable()
+        result, raised = ("refused" if refused else "failed", explain(error)), error
+        result = ("not run", "out of memory") if is_out_of_memory(error) else result
+    entries = runner.account(raised)
     # What the sanitizer found is the cause of a wrong answer, and is a fault even where the answer is right.
-    for finding in runner.errors:
-        if finding.rule not in _RAISED or (isinstance(result, tuple) and result[0] == "failed"):
-            return "failed", f"{finding.rule} at {display_path(finding.file)}:{finding.line}: {finding.message}"
-    return result
+    if fault_found := next((entry for entry in entries if entry.status == "failed"), None):
+        return "failed", fault_found.text
+    unchecked = next((entry for entry in entries if entry.status == "unchecked"), None)
+    return ("not run", str(unchecked)) if unchecked and (isinstance(result, Check) or result[0] != "failed") else result
 
 
 def _listed(items: Sequence[str]) -> str:
@@ -154,11 +167,13 @@ def _stage(
             checks.append(result)
         elif result[0] == "failed":
             return Stage(name, "failed", f"{case}: {result[1]}")
-        elif result[0] == "refused" and not (case.only or case.gradients):
+        elif result[0] == "refused" and case.layout and not (case.only or case.gradients):
             # It may check one input's strides, and ignore another's.
             waiting.extend(replace(case, only=only) for only in tensors_of(draw(workload, case, runner.where)))
         else:
-            others.setdefault(result, []).append(case.extras if result[0] == "refused" else str(case))
+            others.setdefault(result, []).append(case.extras if result[0] == "refused" and case.layout else str(case))
+            if result[0] == _TOO_LARGE and isinstance(workload, OwnOperation):
+                waiting.extend(each for each in cut_down(workload, case) if each not in waiting and each not in cases)
     worst = max((found.worst for found in checks if found.worst is not None), default=None)
     said = [found.detail for found in checks[:1]]
     if worst is not None:
@@ -206,13 +221,47 @@ def load_small(subject: Subject) -> tuple[Workload, list[str]]:
 
 
 def stages_of(subject: Subject, dtype: str | None, card: Card) -> Iterator[Stage | str]:
-    """Load `subject` here and run its stages; then any note on what they mean."""
+    """Load `subject` here and run its stages; then any note on what they mean, and any stage that has changed."""
+    stages = []
     with running_on(card) as runner:
         workload, notes = load_small(subject)
-        yield from run_stages(workload, dtype, runner)
+        for stage in run_stages(workload, dtype, runner):
+            stages.append(stage)
+            yield stage
     yield from notes
     if isinstance(workload, OwnOperation) and (allowed := workload.tolerance) != type(allowed)():
         yield f"The file's TOLERANCE adds rtol={allowed.rtol:g} and atol={allowed.atol:g}."
+    if runner.backend is None or first_fault(stages):
+        return
+    if runner.backend.launches:
+        yield "Emulated: Triton's machine code for the card ran on the CPU under the sanitizer."
+        if subject.source:
+            yield from _at_full_size(subject.load if notes else lambda: workload, dtype, runner.backend.gpu, stages[1])
+    elif "triton.jit" in (subject.source or ""):
+        yield replace(stages[0], status="not run", detail="the file has a Triton kernel, and no case launched one")
+    else:
+        yield "No Triton kernel was launched: torch's operators ran on the CPU, and no machine code for the card did."
+
+
+def _at_full_size(load: Callable[[], Workload], dtype: str | None, gpu: Gpu, sweep: Stage) -> Iterator[Stage | str]:
+    """The named sizes may take other branches of the launcher, and their offsets may wrap. A dry run finds that."""
+    launches: list[Launch] = []
+    with dry(gpu, launches.append) as backend, torch.no_grad():
+        workload = load()
+        for label, shape in {size_label(shape): shape for shape in workload.sizes.values()}.items():
+            step(f"a dry run of {label or 'make_inputs()'}")
+            try:
+                workload.launcher(**workload.inputs(shape, plan(workload, dtype, True)[0][0].dtype, "meta"))
+            except Exception as error:  # It may need real values.
+                if fault := machine_error(error):
+                    raise fault from None
+                backend.settle(error)
+                yield f"There is no dry run of {label or 'make_inputs()'}: {explain(error)}"
+            errors = (each for launch in launches for each in launch.errors if each.rule != "unsupported-instruction")
+            if finding := next(errors, None):
+                yield replace(sweep, status="failed", detail=f"{label}, in a dry run: {account.failure(finding).text}")
+                return
+    yield "The named sizes had a dry run in full, which checks addresses and no values."
 
 
 def results_of(job: Job, subject: Subject, card: Card, timeout_s: float) -> Iterator[Any]:
@@ -244,4 +293,5 @@ def gather(job: Job, subject: Subject, card: Card, timeout_s: float) -> tuple[li
             items += [Stage(name, "not run", f"{ended} did not pass") for name in rest]
         else:
             items.append(death)
-    return items[: len(STAGES)], items[len(STAGES) :]
+    stages = {item.name: item for item in items if isinstance(item, Stage)}
+    return list(stages.values()), [item for item in items if not isinstance(item, Stage)]

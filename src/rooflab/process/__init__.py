@@ -12,10 +12,10 @@ from rooflab.process.child import (
     usable_cores,
 )
 from rooflab.process.copies import Copies
-from rooflab.process.guard import guarded, python_command
+from rooflab.process.guard import PARENT_VARIABLE, guarded, python_command
 from rooflab.process.serving import send, step
 
 __all__ = [
-    "NO_GPU", "TIMEOUT_S", "Child", "Copies", "Died", "Job", "check_timeout", "guarded", "in_child", "in_children",
-    "python_command", "send", "step", "usable_cores",
+    "NO_GPU", "PARENT_VARIABLE", "TIMEOUT_S", "Child", "Copies", "Died", "Job", "check_timeout", "guarded", "in_child",
+    "in_children", "python_command", "send", "step", "usable_cores",
 ]  # fmt: skip

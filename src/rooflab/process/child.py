@@ -19,6 +19,7 @@ import psutil
 
 from rooflab.errors import RooflabError
 from rooflab.process.guard import PACKAGE, guarded, kill_tree, python_command
+from rooflab.process.memory import free_memory
 from rooflab.process.serving import leave_parent, messages, serve, step
 from rooflab.progress import progress
 
@@ -182,7 +183,7 @@ def in_child(
 def usable_cores() -> int:
     """The cores that this process may use, as far as there is memory for a torch on each."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, 16, psutil.virtual_memory().available // (2 * 2**30)))
+    return max(1, min(cores, 16, free_memory() // (2 * 2**30)))
 
 
 def in_children(

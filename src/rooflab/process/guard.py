@@ -13,6 +13,9 @@ import psutil
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
+# Set for the processes that users' code starts while a GPU stands in, and empty for rooflab's own.
+PARENT_VARIABLE = "ROOFLAB_PARENT"
+
 
 def python_command(module: str, function: str, before: str = "pass") -> list[str]:
     """The command that calls `module.function()`. The working folder, where a user's `queue.py` or `triton.py` may
@@ -49,12 +52,13 @@ def guarded(command: Sequence[str], scratch: Sequence[str] = (), **options: Any)
     waits for its input to close. Neither is in our process group, so a closed terminal cannot end the guard first.
     The folders in `scratch` are removed too.
     """
+    options["env"] = {**options.get("env", os.environ), PARENT_VARIABLE: ""}
     process = subprocess.Popen(command, start_new_session=True, **options)
     with contextlib.ExitStack() as undo:
         watch = [*python_command(__name__, "_guard", before="sys.stdin.read()"), str(process.pid), *scratch]
         silent: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         try:
-            guard = subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True, **silent)
+            guard = subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True, env=options["env"], **silent)
             undo.enter_context(guard)
             undo.callback(guard.kill)
             yield process

@@ -26,7 +26,7 @@ def send(item: object) -> None:
 
 def _send(kind: str, value: object = None) -> None:
     for pipe in _to_parent:
-        pipe.write(pickle.dumps((kind, value)))
+        pipe.write(pickle.dumps((kind, value)))  # One write, which threads cannot interleave.
         pipe.flush()
 
 

@@ -1,23 +1,23 @@
-"""The report of `inspect` and `emulate`: the verdict, what it leaves out, and the tables in their order."""
+"""The report of `inspect` and `emulate`: the account of a run, and the tables in their order."""
 
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rooflab.backends.driver import is_emulated
-from rooflab.backends.runs import Run, Settings
+from rooflab.backends.account import idle_kernels, launch_entries
+from rooflab.backends.base import Settings, is_emulated
+from rooflab.backends.events import Run, is_stop
 from rooflab.errors import RooflabError, unknown
 from rooflab.isa.baseline import Baseline
-from rooflab.isa.launch import SEVERITIES, Launch
+from rooflab.isa.launch import Launch
 from rooflab.isa.places import display_path
 from rooflab.report.launches import Listing, finding_blocks, launch_tables, listing
 from rooflab.report.ranking import config_blocks, rank, ranking_tables
-from rooflab.report.table import Report, Table, outcome_of
+from rooflab.report.table import Report
+from rooflab.report.verdict_text import verdict_table
+from rooflab.verdict import Entry, decide
 
-# A script that goes on after one of these has caught the exception, as code that falls back to smaller tiles does.
-_RAISED = ("compile-error", "lds-overflow", "too-many-threads")
-_LISTED = 5
+_UNREACHED = "only the launches that it really reaches are seen"
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,116 +39,97 @@ class Inspection(Report):
         return listing(self.compiled[launch], only)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+def _refuse_unknown_kernels(runs: Sequence[Run], kernels: Collection[str], left_out: set[str]) -> None:
+    seen = {launch.kernel for run in runs for launch in run.launches} | left_out
+    if seen and not any(run.stops for run in runs):
+        for kernel in sorted(set(kernels) - seen):
+            raise unknown("kernel", kernel, sorted(seen))
 
 
-def _some(items: Sequence[str]) -> str:
-    return ", ".join(items[:_LISTED]) + (f" and {len(items) - _LISTED} more" if len(items) > _LISTED else "")
-
-
-def _stops(runs: Sequence[Run]) -> list[str]:
-    causes: dict[str, list[str]] = {}
-    for run in runs:
-        for cause in dict.fromkeys(run.stops):
-            causes.setdefault(cause, []).append(run.gpu.id)
-    return [cause if len(gpus) == len(runs) else f"{cause} (for {', '.join(gpus)})" for cause, gpus in causes.items()]
-
-
-def _refuse_nothing_launched(name: str, runs: Sequence[Run], kernels: Collection[str]) -> None:
-    stops, others = _stops(runs), {kernel for run in runs for kernel in run.passed_over}
-    launched = {launch.kernel for run in runs for launch in run.launches}
-    for kernel in sorted(set(kernels) - launched) if (others or launched) and not stops else ():
-        raise unknown("kernel", kernel, sorted(others | launched))
-    if not launched:
-        hint = f"it stopped early: {_some(stops)}" if stops else "only the launches that it really reaches are seen"
-        raise RooflabError(f"{name} launched no Triton kernel{' of that name' * bool(others)}; {hint}")
-
-
-def _launches(run: Run, settings: Settings, ignored: Collection[str]) -> Iterator[Launch]:
+def _shown(run: Run, settings: Settings, ignored: Collection[str]) -> Iterator[Launch]:
     for launch in run.launches:
         if settings.emulate:  # Notes are about filling the GPU, which sizes that suit emulation never do.
             launch = replace(launch, findings=tuple(each for each in launch.findings if each.severity != "note"))
-        if settings.emulate and not run.stops:
-            caught = (replace(each, severity="warning") if each.rule in _RAISED else each for each in launch.findings)
-            launch = replace(launch, findings=tuple(caught))
-        yield launch.without(ignored)
+        launch = launch.without(ignored)
+        if not settings.kernels or launch.kernel in settings.kernels or launch.errors:
+            yield launch
 
 
-def _left_out(runs: Sequence[Run], settings: Settings, launches: Sequence[Launch], reads: list[str]) -> Iterator[str]:
-    """What the command does not check, by design."""
-    version = launches[0].triton
-    if settings.emulate:
-        yield f"The machine code from Triton {version} was emulated on the CPU; nothing ran on a GPU."
-    else:
-        yield f"The kernels were compiled with Triton {version}; no values were computed (`rooflab emulate` does that)."
-    if foreign := [run.gpu.id for run in runs if not is_emulated(run.gpu)]:
-        yield f"There is no dry run for {_some(foreign)}, so no counters, no sanitizer and no prediction."
-    places = (f"{display_path(line['file'])}:{line['line']}" for each in launches for line in each.unchecked)
-    if unchecked := list(dict.fromkeys(places)):
-        yield f"A dry run has no data, so it left {_some(unchecked)} unchecked."
-    if reads:
-        what = "Times" if settings.emulate else "Values and times"
-        yield f"{what} read at {_some(reads)} were placeholders: they prove nothing."
-    tuned = list(dict.fromkeys(each.kernel for each in launches if each.autotune and each.autotune["configs"] > 1))
-    if tuned and settings.emulate and not settings.all_configs:
-        yield f"Autotuners ran only their first configuration that fits (--all-configs runs each): {_some(tuned)}."
-    if others := sorted({kernel for run in runs for kernel in run.passed_over}):
-        yield f"--kernel left out {_some(others)}."
+def _entries_of(name: str, run: Run, settings: Settings) -> Iterator[Entry]:
+    """All but the findings."""
+    examined = [entry for launch in run.launches for entry in launch_entries(launch, is_emulated(run.gpu))]
+    for entry in [*run.entries, *examined, *idle_kernels(run.launches)]:
+        if is_stop(entry) and not settings.emulate:  # With no values, a check that fails proves nothing.
+            entry = replace(entry, status="unchecked")
+        yield entry
+    if not run.launches:
+        yield Entry("result", "unchecked", f"{name} launched no Triton kernel", "" if run.entries else _UNREACHED)
+    elif not examined and not any(launch.errors for launch in run.launches):
+        yield Entry("result", "unchecked", "no machine code ran", "launch a kernel that compiles, on inputs with work")
+
+
+def _account(name: str, runs: Sequence[Run], settings: Settings) -> list[Entry]:
+    """The entries of all the runs, each once. One that only some of the GPUs have names them."""
+    gpus: dict[Entry, list[str]] = {}
+    for run in runs:
+        for entry in dict.fromkeys(_entries_of(name, run, settings)):
+            gpus.setdefault(entry, []).append(run.gpu.id)
+    return [
+        entry
+        if len(ids) == len(runs) or not entry.text
+        else replace(entry, text=f"{entry.text} (for {', '.join(ids)})")
+        for entry, ids in gpus.items()
+    ]
+
+
+def _finding_entries(findings: Sequence[Mapping[str, Any]], strict: bool) -> Iterator[Entry]:
+    for each in findings:
+        is_fault = each["severity"] == "error" or (strict and each["severity"] == "warning")
+        if is_fault and each["rule"] != "unsupported-instruction":
+            what = f"{each['rule']} at {each['file']}:{each['line']}"
+            yield Entry("finding", "failed" if each.get("new", True) else "checked", what, rule=each["rule"])
 
 
 def inspection(
     name: str, runs: Sequence[Run], settings: Settings, strict: bool, ignored: Collection[str], old: Baseline | None
 ) -> Inspection:
-    _refuse_nothing_launched(name, runs, settings.kernels)
-    launches = [launch for run in runs for launch in _launches(run, settings, ignored)]
+    left_out = {each.text for run in runs for each in run.entries if each.kind == "kernel left out"}
+    _refuse_unknown_kernels(runs, settings.kernels, left_out)
+    launches = [launch for run in runs for launch in _shown(run, settings, ignored)]
     evidence = "emulated" if settings.emulate else "compiled"
-    entries: list[dict[str, Any]] = [launch.entry() | {"evidence": evidence} for launch in launches]
-    vanished = old.judge(entries, ignored, {run.gpu.arch for run in runs}, settings.kernels) if old else []
-    findings = [finding for entry in entries for finding in entry["findings"]]
-    new = [finding for finding in findings if finding.get("new", True)]
-    counts = Counter(finding["severity"] for finding in new)
+    records: list[dict[str, Any]] = [launch.entry() | {"evidence": evidence} for launch in launches]
+    vanished = old.judge(records, ignored, {run.gpu.arch for run in runs}, settings.kernels) if old else []
+    findings = [finding for record in records for finding in record["findings"]]
 
-    stops = _stops(runs)
-    # An exit status does not say what went wrong, so it never matches a baseline's.
-    new_stops = [stop for stop in stops if not (old and old.stopped_alike(stop)) or "exited with status" in stop]
-    refusals = list(dict.fromkeys(cause for run in runs for cause in run.refusals))
-    is_wrong = settings.emulate and new_stops and any(run.failed for run in runs)
-    missing = [f"It {'failed' if is_wrong else 'stopped early'}: {stop}" for stop in new_stops[: 2 * _LISTED]]
-    missing += [f"And {_counted(len(new_stops) - 2 * _LISTED, 'other')}."] * (len(new_stops) > 2 * _LISTED)
-    missing += [f"Not emulated: {why}" for why in refusals if not any(why.split(";")[0] in stop for stop in stops)]
-    uncounted = (each.kernel for each in launches if each.unchecked and not each.counters)
-    missing += [f"The dry run of {kernel} did not reach its end." for kernel in dict.fromkeys(uncounted)]
-    missing += [f"It launched nothing for {run.gpu.id}." for run in runs if not run.launches]
-    missing += [f"The baseline has {kernel}, which is no longer launched." for kernel in vanished]
-    errors = any(each["severity"] == "error" and each["rule"] != "unsupported-instruction" for each in new)
-    outcome = outcome_of(errors or is_wrong or (strict and counts["warning"]), missing or counts["error"])
+    account = _account(name, runs, settings)
+    stopped = "; ".join(each.text for each in account if is_stop(each)) or None
+    account = [replace(each, status="named", remedy="") if each.rule in ignored else each for each in account]
+    account = [
+        replace(each, status="named", remedy="the baseline has this too") if old and old.has(each) else each
+        for each in account
+    ]
+    account += dict.fromkeys(_finding_entries(findings, strict))
+    errors = (each for run in runs for launch in run.launches for each in launch.errors if each.rule in ignored)
+    account += dict.fromkeys(Entry("option", "named", f"--ignore left out the error {each.rule}") for each in errors)
+    for kernel in vanished:
+        what = f"the baseline has {kernel}, which is no longer launched"
+        account.append(Entry("baseline", "unchecked", what, "record the baseline again if that is meant"))
+    outcome = decide(account)
 
     reads = list(dict.fromkeys(f"{display_path(file)}:{line}" for run in runs for file, line in run.placeholders))
-    notes = [*missing, *_left_out(runs, settings, launches, reads)]
-    notes += [f"It stopped as in the baseline: {_some([stop for stop in stops if stop not in new_stops])}"] * (
-        stops != new_stops
-    )
-    tally = ", ".join(_counted(counts[severity], severity) for severity in SEVERITIES)
-    known = f", beside {len(findings) - len(new)} in the baseline" if old else ""
-    verdict = Table(
-        [], title=f"{outcome.capitalize()}: {tally}{known}, in {_counted(len(launches), 'launch')}.", notes=notes
-    )
-    ranked = rank(entries)
-    blocks = [*config_blocks(ranked), finding_blocks(entries, ranked.calls, every=bool(settings.kernels))]
-    tables = [
-        *ranking_tables(ranked),
-        *launch_tables(entries, ranked, every=bool(settings.kernels)),
-        *(each for each in blocks if each.rows),
-        verdict,
-    ]
+    verdict = verdict_table(outcome, account, runs, settings, findings, reads, has_baseline=old is not None)
+    ranked, every = rank(records), bool(settings.kernels)
+    blocks = [*config_blocks(ranked), finding_blocks(records, ranked.calls, every)]
+    tables = [*ranking_tables(ranked), *launch_tables(records, ranked, every), *(each for each in blocks if each.rows)]
     data = {
         "passed": outcome == "passed",
-        "triton": launches[0].triton,
-        "stopped": "; ".join(stops) or None,
+        "triton": launches[0].triton if launches else None,
+        "stopped": stopped,
         "placeholders": reads,
-        "notes": notes,
+        "notes": verdict.notes,
+        "account": [each.as_dict() for each in account if each.status != "checked"],
         "kernels": ranked.kernels,
-        "launches": entries,
+        "launches": records,
     }
-    return Inspection(data, tables, outcome, launches, {run.gpu.id: run.result for run in runs}, records=entries)
+    results = {run.gpu.id: run.result for run in runs}
+    return Inspection(data, [*tables, verdict], outcome, launches, results, records=records)

@@ -5,16 +5,15 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
 from rooflab.report.guides import GUIDE, lab_address
+from rooflab.verdict import Outcome
 
 if TYPE_CHECKING:
     import pandas as pd
-
-Outcome = Literal["passed", "failed", "incomplete"]
 
 _ACTIVE_IN_MARKDOWN = re.compile(r"[\\`*\[\]<>|$&{}~#]|(?<![^\W_])_|_(?![^\W_])|^[-+%:=(]")
 _LIST_NUMBER = re.compile(r"^(\d+)(?=[.)]( |$))")
@@ -143,11 +142,6 @@ class Blocks(Table):
         )
         text, style = "\n".join(blocks), "white-space:pre-wrap;word-break:normal;overflow-wrap:break-word"
         return f'<pre class="tex2jax_ignore mathjax_ignore" style="{style}">{text}</pre>'
-
-
-def outcome_of(failed: object, missing: object = False) -> Outcome:
-    """The verdict of any check: passed only if nothing failed, and nothing that was asked for went unchecked."""
-    return "failed" if failed else "incomplete" if missing else "passed"
 
 
 @dataclass(frozen=True, repr=False)

@@ -2,12 +2,14 @@
 
 import ctypes
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from rooflab.emulator import Allocation, Memory
+from rooflab.emulator.memory import SLOT_BITS
 
 
 def bytes_of(storage: Any) -> np.ndarray:
@@ -22,6 +24,9 @@ class TensorMemory:
         self.dry, self.memory = dry, Memory()
         self._places: weakref.WeakKeyDictionary[Any, tuple[Any, Allocation, weakref.finalize]]
         self._places = weakref.WeakKeyDictionary()
+        self._owners: weakref.WeakKeyDictionary[Allocation, tuple[weakref.ref, torch.dtype]] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def allocation(self, storage: Any) -> Allocation:
         extent = storage.data_ptr(), storage.nbytes()
@@ -38,4 +43,14 @@ class TensorMemory:
         storage = tensor.untyped_storage()
         if not storage.nbytes():
             return 0
-        return self.allocation(storage).address + int(tensor.storage_offset()) * tensor.element_size()
+        allocation = self.allocation(storage)
+        self._owners[allocation] = weakref.ref(storage), tensor.dtype
+        return allocation.address + int(tensor.storage_offset()) * tensor.element_size()
+
+    def tensors_at(self, numbers: np.ndarray) -> Iterator[torch.Tensor]:
+        """Each storage that one of these numbers is an address in, as a flat tensor."""
+        for slot in np.unique(numbers >> SLOT_BITS).tolist():
+            allocation = self.memory.slots.get(slot)
+            owner, dtype = self._owners.get(allocation, (None, None)) if allocation else (None, None)
+            if owner and (storage := owner()) is not None:
+                yield torch.empty(0, dtype=dtype, device=storage.device).set_(storage)

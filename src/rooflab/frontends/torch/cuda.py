@@ -21,7 +21,7 @@ PLACEHOLDER_MS = 1000.0
 _INIT_PROFILE = torch.profiler.profile.__init__
 
 _NO_EFFECT = (
-    "init", "_lazy_init", "set_device", "set_device_index", "set_stream", "synchronize", "empty_cache", "ipc_collect",
+    "init", "set_device", "set_device_index", "set_stream", "synchronize", "empty_cache", "ipc_collect",
     "reset_peak_memory_stats", "reset_max_memory_allocated",
     "set_per_process_memory_fraction", "_sleep", "range_push", "range_pop", "mark", "start", "stop",
 )  # fmt: skip
@@ -102,8 +102,13 @@ def _generator_class() -> type:
 
 
 @contextlib.contextmanager
-def absent_cuda(gpu: Gpu, report: Callable[[], None], replay: Callable[[], None] = _nothing) -> Iterator[None]:
-    """Within, torch has one GPU, `gpu`. `report` is called whenever a time is made up, and `replay` for a graph's."""
+def absent_cuda(
+    gpu: Gpu, report: Callable[[], None], replay: Callable[[], None], start_runtime: Callable[[], None]
+) -> Iterator[None]:
+    """Within, torch has one GPU, `gpu`. `report` is called whenever a time is made up, and `replay` for a graph's.
+
+    `start_runtime` is called where torch would start the real GPU's runtime.
+    """
     # torch imports this on demand, and it takes stock of torch.cuda's functions then: it must see the real ones.
     import_module("torch._dynamo")
     target = Target.of(gpu)
@@ -134,6 +139,7 @@ def absent_cuda(gpu: Gpu, report: Callable[[], None], replay: Callable[[], None]
         **{name: always(0) for name in _ZERO},
         **dict.fromkeys(("Stream", "ExternalStream", "stream", "graph", "device", "device_of"), _Inert),
         **dict.fromkeys(("current_stream", "default_stream", "device_index"), _Inert),
+        "_lazy_init": start_runtime,
         "Event": Event,
         "CUDAGraph": type("CUDAGraph", (_Inert,), {"replay": staticmethod(replay)}),
         "get_device_properties": always(properties),
@@ -164,7 +170,7 @@ def absent_cuda(gpu: Gpu, report: Callable[[], None], replay: Callable[[], None]
             undo.enter_context(mock.patch.multiple(module, **own))
         hip, cuda = (torch.version.hip or "7.0.0", None) if target.is_amd else (None, torch.version.cuda or "12.8")
         undo.enter_context(mock.patch.multiple(torch.version, hip=hip, cuda=cuda))
-        undo.enter_context(mock.patch.multiple(torch, Generator=_generator_class(), compile=_uncompiled))
+        undo.enter_context(mock.patch.object(torch, "Generator", _generator_class()))
         undo.enter_context(mock.patch.object(torch.profiler.profile, "__init__", _host_profile))
         undo.enter_context(mock.patch.multiple("triton.testing", do_bench=do_bench, do_bench_cudagraph=do_bench))
         yield
@@ -173,8 +179,3 @@ def absent_cuda(gpu: Gpu, report: Callable[[], None], replay: Callable[[], None]
 def _host_profile(profiler: Any, *, activities: object = None, **options: Any) -> None:
     """torch's profiler refuses to start when none of its activities is there, so it gets the CPU's."""
     _INIT_PROFILE(profiler, activities=[torch.profiler.ProfilerActivity.CPU], **options)
-
-
-def _uncompiled(model: Any = None, **options: object) -> Any:
-    """In place of `torch.compile`, which needs the device. The user's kernels are then launched as in eager mode."""
-    return _uncompiled if model is None else model

@@ -1,28 +1,22 @@
 """The tensors of a dry run, which hold no memory: placeholders for their values, and shapes that depend on values.
 
-A number reads as 0.0 or 1, chosen so that the usual checks pass: errors are small, and counts are not zero. Small
-tensors on the host stay real, so that code which computes sizes from them still works.
+Small integer and boolean tensors are read as they are (see known.py). Any other number reads as 0.0 or 1, chosen so
+that the usual checks pass: errors are small, and counts are not zero. Small tensors on the host stay real.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from rooflab.frontends.torch.tensors import (
-    CPU,
-    FROM_DATA,
-    SIZED,
-    GpuTensors,
-    Operators,
-    each_tensor,
-    size_of,
-    tensors_in,
-    to_meta,
-)
+from rooflab.frontends.stand_in import KNOW_THE_VALUE, StandIn
+from rooflab.frontends.torch.known import MOST_INTEGERS, KnownValues, is_integer, is_small
+from rooflab.frontends.torch.sides import Side, each_tensor, tensors_in, unseen
+from rooflab.frontends.torch.tensors import CPU, FROM_DATA, SIZED, GpuTensors, size_of, to_meta
+from rooflab.isa.places import Place, display_path
+from rooflab.user_code import calling_line
+from rooflab.verdict import Entry
 
-REAL_ELEMENTS = 2**18
 aten = torch.ops.aten
 
 
@@ -50,10 +44,12 @@ def _everywhere(mask: torch.Tensor) -> torch.Tensor:
     return mask.new_empty((mask.numel(), mask.dim()), dtype=torch.int64)
 
 
-def _index(tensor: torch.Tensor, indices: list) -> torch.Tensor:
+def _index(
+    tensor: torch.Tensor, indices: list, nonzero: Callable[[torch.Tensor], torch.Tensor] = _everywhere
+) -> torch.Tensor:
     spread: list[torch.Tensor | None] = []
     for index in indices:
-        spread += _everywhere(index).unbind(1) if index is not None and index.dtype == torch.bool else [index]
+        spread += nonzero(index).unbind(1) if index is not None and index.dtype == torch.bool else [index]
     return aten.index.Tensor(tensor, spread)
 
 
@@ -76,63 +72,157 @@ _ANSWERS: dict[Any, Callable[..., Any]] = {
     ),
     aten.repeat_interleave.Tensor: lambda repeats, output_size=None: repeats.new_empty(output_size or repeats.numel()),
 }
+_NEEDING_VALUES = (aten.unique_dim.default, aten.unique_dim_consecutive.default, aten._unique.default)
 
 
-class _Placeholders(Operators):
-    """Answers the operators that need values."""
+class HollowTensors(GpuTensors):
+    """`report` is called whenever a placeholder is read, with whether it may decide a size or a count."""
 
-    tensors: "HollowTensors"
+    underneath = torch.device("meta")
+
+    def __init__(
+        self, stand_in: StandIn, address: Callable[[torch.Tensor], int], report: Callable[[bool], None]
+    ) -> None:
+        super().__init__(stand_in, address)
+        self.known, self._report = KnownValues(), report
+        self._last_check: Place | None = None
+
+    def adopt(self, value: Any) -> Any:
+        """`value` with a meta tensor for each tensor, which keeps its values if it is small."""
+
+        def convert(tensor: torch.Tensor) -> torch.Tensor:
+            meta = to_meta(tensor)
+            if meta is not tensor and is_small(tensor) and not self.known.is_stale(tensor):
+                self.known.keep(meta.untyped_storage(), tensor.untyped_storage().cpu())
+            return self.sides.mark(meta, self.sides.of(tensor), [tensor])
+
+        with unseen():
+            return each_tensor(convert, value)
+
+    def loaded(self, storage: Any) -> Any:
+        meta = torch.UntypedStorage(storage.nbytes(), device="meta")
+        if storage.device == CPU and storage.nbytes() <= 8 * MOST_INTEGERS:
+            with unseen():
+                self.known.keep(meta, storage)
+        return meta
+
+    def _read(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The values that the user's code gets, if they are real.
+
+        Floats never are, and nor is the rest of a check that has read a placeholder: a kernel's output would
+        otherwise be compared with the real values of its reference.
+        """
+        with unseen():
+            values = self.known.values(tensor) if is_integer(tensor) else None
+        return None if values is None or (self._last_check and self._last_check == calling_line()) else values
+
+    def _guess(self, tensor: torch.Tensor | None) -> None:
+        """A placeholder stands for an element of `tensor`, or with none for a number of elements."""
+        statements = self.stand_in.statements
+        if statements.only_check_a_value():
+            self._last_check, decides = calling_line(), False
+        elif tensor is None or (is_integer(tensor) and tensor.dtype != torch.bool):
+            decides = True
+        else:
+            decides = not is_integer(tensor) and statements.round_a_value()
+        if statements.choose_a_launch():
+            file, line = calling_line()
+            what = f"{display_path(file)}:{line} read a placeholder, which decided whether a kernel is launched"
+            self.stand_in.tell(Entry("guess", "unchecked", what, KNOW_THE_VALUE))
+        self._report(decides)
+
+    def _filled(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A CPU tensor with the values, or one that repeats the placeholder in the memory of one element."""
+        if not tensor.is_meta:
+            return tensor
+        values = self._read(tensor)
+        if values is None:
+            self._guess(tensor)
+        with unseen():
+            if values is not None:
+                return values.clone()
+            return torch.tensor(placeholder(tensor), dtype=tensor.dtype, device=CPU).expand(tensor.shape)
+
+    def copy_to(self, tensor: torch.Tensor, side: Side, **changes: Any) -> torch.Tensor:
+        moved = super().copy_to(tensor, side, **changes)
+        if side == "host" and moved.is_meta and (values := self._read(moved)) is not None:
+            with unseen():
+                return self.sides.mark(values.clone(), "host", [])
+        return moved
+
+    def gradient_for(self, grad: torch.Tensor, side: Side, is_real: bool) -> torch.Tensor:
+        if is_real and grad.is_meta:  # A small tensor on the host is a real one, and so must its gradient be.
+            return self.sides.mark(torch.zeros(grad.shape, dtype=grad.dtype, device=CPU), side, [])
+        return self.copy_to(grad, side)
+
+    def compute(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any], on_gpu: bool) -> Any:
+        inputs = tensors_in((args, kwargs))
+        with unseen():
+            stale = [tensor for tensor in inputs if self.known.is_stale(tensor)]
+        if stale:
+            args, kwargs = each_tensor(lambda x: to_meta(x) if any(x is each for each in stale) else x, (args, kwargs))
+        hollow = bool(stale) or any(tensor.is_meta for tensor in inputs)
+        if hollow and name in ("__format__", "__repr__") and args[0].dim() and self._read(args[0]) is None:
+            self._report(False)
+            return f"tensor(<placeholder>, size={tuple(args[0].shape)}, dtype={args[0].dtype})"
+        if hollow and name in ("numpy", "__array__", "tolist", "__format__", "__repr__"):
+            return getattr(self._filled(args[0]), name)(*args[1:], **kwargs)
+        if name in FROM_DATA or name == "new_tensor":
+            return self._from_data(func, name, args, kwargs, on_gpu)
+        if hollow and name in ("copy_", "__setitem__") and args[0].is_cpu:
+            return func(*each_tensor(self._filled, args), **kwargs)
+        if hollow and name != "tensor_split":  # It reads its indices on the host.
+            # Operators take a CPU scalar beside any device, and its value may matter, as a size does.
+            keeps = not name.startswith("masked_fill")
+            args, kwargs = each_tensor(lambda x: x if keeps and not x.dim() else self.adopt(x), (args, kwargs))
+            kwargs |= {"device": "meta"} if kwargs.get("device") else {}
+            if name in ("__getitem__", "__setitem__"):
+                args = (args[0], self._indices(args[1]), *args[2:])
+        elif not on_gpu and name in SIZED and not is_small(sized := size_of(func, args, kwargs)):
+            return sized
+        return func(*args, **kwargs)
+
+    def _indices(self, index: Any) -> Any:
+        """torch would make a meta tensor of a list of indices, and lose its values."""
+        if isinstance(index, list) and index and all(isinstance(each, int) for each in index):
+            return self.sides.mark(torch.tensor(index).to("meta"), "gpu", [])
+        return tuple(map(self._indices, index)) if isinstance(index, tuple) else index
+
+    def _from_data(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any], on_gpu: bool) -> torch.Tensor:
+        """A meta tensor would drop the data, so it is made on the CPU first."""
+        if name == "new_tensor":
+            func, kwargs, args = torch.tensor, {"dtype": args[0].dtype} | kwargs, args[1:]
+        if args and isinstance(args[0], torch.Tensor):
+            return func(*args, **kwargs)
+        needs_grad = kwargs.pop("requires_grad", False)
+        made = func(*each_tensor(lambda each: self._filled(each).tolist(), args), **kwargs | {"device": CPU})
+        return (made.to("meta") if on_gpu else made).requires_grad_(needs_grad)
 
     def answer(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if not any(tensor.is_meta for tensor in tensors_in((args, kwargs))):
+        inputs = tensors_in((args, kwargs))
+        if not (any(tensor.is_meta for tensor in inputs) or str(kwargs.get("device")) == "meta"):
             return func(*args, **kwargs)
         masked = func is aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1])
-        if masked or func in _ANSWERS:
-            self.tensors.report()
-            return (_index if masked else _ANSWERS[func])(*args, **kwargs)
-        result = func(*args, **kwargs)
+        if masked or func in _ANSWERS or func in _NEEDING_VALUES:
+            return self._from_values(func, args, kwargs, _index if masked else _ANSWERS.get(func, func))
+        result = self.known.run(func, args, kwargs)
         if isinstance(result, torch.Tensor) and result.dtype == torch.bool:
             truth = _truth(func, args, kwargs)
             result._reads_as = getattr(args[0], "_reads_as", True) if truth is None else truth  # type: ignore[attr-defined]
         return result
 
-
-class HollowTensors(GpuTensors):
-    """`report` is called whenever a placeholder is read."""
-
-    underneath = torch.device("meta")
-
-    def __init__(self, address: Callable[[torch.Tensor], int], report: Callable[[], None]) -> None:
-        super().__init__(address)
-        self.report = report
-
-    def compute(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any], on_gpu: bool) -> Any:
-        hollow = any(tensor.is_meta for tensor in tensors_in((args, kwargs)))
-        if hollow and name in ("numpy", "__array__", "tolist", "__format__", "__repr__"):
-            filled = self._filled(args[0])
-            if name in ("__format__", "__repr__") and filled.dim():
-                return f"tensor(<placeholder>, size={tuple(filled.shape)}, dtype={filled.dtype})"
-            return getattr(filled, name)(*args[1:], **kwargs)
-        if hollow and name in FROM_DATA and args and isinstance(args[0], list | tuple):
-            return func(each_tensor(lambda tensor: self._filled(tensor).tolist(), args[0]), *args[1:], **kwargs)
-        if hollow and name in ("copy_", "__setitem__") and args[0].is_cpu:
-            return func(*each_tensor(self._filled, args), **kwargs)
-        if hollow:
-            # Operators take a CPU scalar beside any device, and its value may matter, as a size does.
-            args, kwargs = each_tensor(lambda each: to_meta(each) if each.dim() else each, (args, kwargs))
-            kwargs |= {"device": "meta"} if kwargs.get("device") else {}
-        elif not on_gpu and name in SIZED and (sized := size_of(func, args, kwargs)).numel() > REAL_ELEMENTS:
-            return sized
-        return func(*args, **kwargs)
-
-    def _filled(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A CPU tensor that repeats the placeholder, in the memory of one element."""
-        if not tensor.is_meta:
-            return tensor
-        self.report()
-        return torch.tensor(placeholder(tensor), dtype=tensor.dtype, device=CPU).expand(tensor.shape)
-
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        with super().installed(), _Placeholders(self):
-            yield
+    def _from_values(self, func: Any, args: tuple, kwargs: dict[str, Any], guess: Callable[..., Any]) -> Any:
+        """For an operator that gives a number, or a tensor whose shape depends on values."""
+        gives_number = func in (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
+        is_readable = not gives_number or all(self._read(each) is not None for each in tensors_in(args))
+        if is_readable and (on_cpu := self.known.on_cpu(func, args, kwargs)):
+            return each_tensor(self.known.as_meta, func(*on_cpu[0], **on_cpu[1]))
+        if func is aten.index.Tensor:  # Known masks give the true shape, even of a tensor that is not known.
+            masks = {id(each): self.known.values(each) for each in tensors_in(args[1]) if each.dtype == torch.bool}
+            if not any(each is None for each in masks.values()):
+                return _index(args[0], args[1], lambda mask: torch.nonzero(masks[id(mask)]).to("meta"))  # type: ignore[arg-type]
+        if func is aten._local_scalar_dense.default:
+            self._guess(args[0])
+        elif not kwargs.get("output_size"):
+            self._guess(torch.tensor(True) if gives_number else None)
+        return guess(*args, **kwargs)

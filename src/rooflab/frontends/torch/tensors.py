@@ -1,11 +1,11 @@
 """Tensors that say they are on the absent GPU. Underneath each is a CPU tensor, or in a dry run a meta tensor.
 
-A storage counts as the GPU's unless it is marked as the host's. So the gradients that autograd makes out of sight, and
-the tensors that a caller made beforehand, are on the GPU.
+Two of torch's modes do this. The function mode sees the user's calls, answers where a tensor is, and moves it. The
+dispatch mode sees every operator, also in a backward pass: it carries the sides along, and finds the GPU's kernels.
 """
 
 import contextlib
-import weakref
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -13,10 +13,15 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
+from rooflab.frontends.stand_in import StandIn
+from rooflab.frontends.torch.autocast import autocast
 from rooflab.frontends.torch.cuda import DEVICE
+from rooflab.frontends.torch.operators import Registered
+from rooflab.frontends.torch.sides import Side, Sides, each_tensor, tensors_in
+from rooflab.frontends.triton.call import Call
+from rooflab.verdict import Entry
 
 CPU = torch.device("cpu")
 EMPTY = {"empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", "new_empty_strided"}
@@ -26,26 +31,11 @@ SIZED = {
     "linspace", "eye", "repeat", "outer", "new_empty", "new_zeros", "new_ones", "new_full",
 }  # fmt: skip
 FROM_DATA = {"tensor", "as_tensor", "asarray", "scalar_tensor"}
-# CUDA's autocast passes these tensors by, so its two lists are applied here, for the common operators.
-_AUTOCAST_DOWN = {
-    "linear", "matmul", "__matmul__", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum", "conv1d", "conv2d", "conv3d",
-    "scaled_dot_product_attention",
-}  # fmt: skip
-_AUTOCAST_UP = {
-    "softmax", "log_softmax", "layer_norm", "group_norm", "sum", "cumsum", "prod", "norm", "exp", "log", "pow",
-    "__pow__", "rsqrt", "softplus", "cross_entropy", "nll_loss", "mse_loss", "l1_loss", "kl_div",
-}  # fmt: skip
-_GPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
-
-
-def each_tensor(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    return tree_map_only(torch.Tensor, change, value)
-
-
-def tensors_in(value: object) -> list[torch.Tensor]:
-    if isinstance(value, list | tuple | dict):
-        return [each for item in (value.values() if isinstance(value, dict) else value) for each in tensors_in(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
+# The operators that start so only make or move tensors, and compute nothing from what they hold.
+_MOVING = ("empty", "new_", "zero", "ones", "full", "fill_", "clone", "_to_copy", "copy_", "constant_pad", "_local")
+_NO_NUMPY = (
+    "can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() to copy the tensor to host memory first."
+)
 
 
 def to_meta(value: Any) -> Any:
@@ -66,108 +56,159 @@ def size_of(func: Any, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
     """What one of SIZED would make, without its memory. If that takes a tensor's value to tell, it counts as empty."""
     changes: dict[str, Any] = {"device": "meta"} if "device" in kwargs or not tensors_in((args, kwargs)) else {}
     changes |= {"generator": None} if "generator" in kwargs else {}
-    with torch._C._DisableTorchDispatch(), contextlib.suppress(Exception):  # The real call raises its own errors.
-        return func(*to_meta(args), **(to_meta(kwargs) | changes))
-    return torch.empty(0, device="meta")
+    with torch._C._DisableTorchDispatch():
+        with contextlib.suppress(Exception):  # The real call raises its own errors.
+            return func(*to_meta(args), **(to_meta(kwargs) | changes))
+        return torch.empty(0, device="meta")
 
 
-def _is_gpu(device: Any) -> bool:
-    return isinstance(device, int) or torch.device(device).type == "cuda"
+def _side_of(device: Any) -> Side:
+    return "gpu" if isinstance(device, int) or torch.device(device).type == "cuda" else "host"
 
 
-def _has_gpu_body(func: Any) -> bool:
-    """Whether this is a custom operator with a body for the GPU, which CPU and meta tensors would not reach."""
-    if func.namespace in ("aten", "prims", "profiler"):
-        return False
-    keys = ("CUDA", "CompositeExplicitAutograd")
-    return any(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key) for key in keys)
+class _Thread(threading.local):
+    """`side` is where the function that is being called puts its result, if it names a device."""
+
+    side: Side | None = None
+    has_gpu = False
 
 
-class Operators(TorchDispatchMode):
-    """Runs the GPU's body of each custom operator."""
+class _Operators(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, so no operator need pay for turning the compiler off.
 
     def __init__(self, tensors: "GpuTensors") -> None:
         super().__init__()
-        self.tensors = tensors
+        self._tensors = tensors
 
     def __torch_dispatch__(self, func: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
+        if not self._tensors.is_installed or not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunction():
-            if not (_has_gpu_body(func) and any(map(self.tensors.on_gpu, tensors_in((args, kwargs))))):
-                return self.answer(func, args, kwargs)
-        with self, self.tensors.again():
-            return func.redispatch(_GPU_KERNEL, *args, **kwargs)
+            return self._tensors.dispatch(func, args, kwargs or {})
 
-    def answer(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        return func(*args, **kwargs)
+
+class _Crossing(torch.autograd.Function):
+    """A copy to the other side, whose gradient is copied back."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, tensors: "GpuTensors", side: Side) -> torch.Tensor:
+        ctx.tensors, ctx.back, ctx.is_real = tensors, "host" if side == "gpu" else "gpu", tensor.is_cpu
+        return tensors.copy_to(tensor, side)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        with torch._C.DisableTorchFunction():
+            return ctx.tensors.gradient_for(grad, ctx.back, ctx.is_real), None, None
 
 
 class GpuTensors(TorchFunctionMode):
-    """Keeps track of which tensors are on the GPU. A subclass says what they hold."""
+    """Keeps track of which tensors are on the GPU. A subclass says what they hold.
+
+    `computed` counts the operators that have computed something, as a fallback from a kernel does.
+    """
 
     underneath: torch.device
 
-    def __init__(self, address: Callable[[torch.Tensor], int]) -> None:
+    def __init__(self, stand_in: StandIn, address: Callable[[torch.Tensor], int]) -> None:
         super().__init__()
-        self._host: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.stand_in, self.sides, self.computed, self.is_installed = stand_in, Sides(), 0, False
+        self._thread, self._operators, on_gpu = _Thread(), _Operators(self), self.sides.on_gpu
+        autograd_keys = ("AutogradCPU",) if self.underneath == CPU else ("AutogradMeta", "AutogradCPU")
+        self.registered = Registered(autograd_keys, self._run_users, self._is_for_gpu)
         self._placement: dict[str, Callable[..., Any]] = {
-            "device": lambda tensor: DEVICE if self.on_gpu(tensor) else CPU,
-            "is_cuda": self.on_gpu,
-            "is_cpu": lambda tensor: not self.on_gpu(tensor),
+            "device": lambda tensor: DEVICE if on_gpu(tensor) else CPU,
+            "is_cuda": on_gpu,
+            "is_cpu": lambda tensor: not on_gpu(tensor),
             "is_meta": lambda tensor: False,
-            "get_device": lambda tensor: 0 if self.on_gpu(tensor) else -1,
-            "data_ptr": lambda tensor: address(tensor) if self.on_gpu(tensor) else tensor.data_ptr(),
+            "get_device": lambda tensor: 0 if on_gpu(tensor) else -1,
+            "data_ptr": lambda tensor: address(tensor) if self._is_reachable(tensor) else tensor.data_ptr(),
             "to": self._to,
             "type_as": self._to,
-            "cuda": lambda tensor, *args, **kwargs: self._move(tensor, True),
-            "cpu": lambda tensor, *args, **kwargs: self._move(tensor, False),
-            "pin_memory": lambda tensor, *args: self._move(tensor, False, copy=True, pinned=True),
-            "is_pinned": self.is_pinned,
+            "cuda": lambda tensor, *args, **kwargs: self._move(tensor, "gpu"),
+            "cpu": lambda tensor, *args, **kwargs: self._move(tensor, "host"),
+            "pin_memory": lambda tensor, *args: self.sides.mark(self.copy_to(tensor, "host"), "host", [], True),
+            "is_pinned": self.sides.is_pinned,
             "record_stream": lambda tensor, stream: None,
         }
-        self._pinned: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def compute(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any], on_gpu: bool) -> Any:
         """The result of any function of torch that is not about where a tensor is."""
         raise NotImplementedError
 
-    def on_gpu(self, tensor: torch.Tensor) -> bool:
-        return not (torch._C._has_storage(tensor) and tensor.untyped_storage() in self._host)
+    def answer(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """The result of an operator for which the user has no kernel."""
+        raise NotImplementedError
 
-    def is_pinned(self, tensor: torch.Tensor) -> bool:
-        return tensor.untyped_storage() in self._pinned
+    def adopt(self, value: Any) -> Any:
+        """`value` with each of the caller's CPU tensors as this backend holds the GPU's."""
+        return value
 
-    def _on_host(self, result: Any, inputs: list[torch.Tensor], pinned: bool = False) -> Any:
-        """Mark what is new in `result` as the host's."""
-        old = [each.untyped_storage() for each in inputs if torch._C._has_storage(each)]
-        for tensor in filter(torch._C._has_storage, tensors_in(result)):
-            if (storage := tensor.untyped_storage()) not in old:
-                self._host.add(storage)
-                if pinned:
-                    self._pinned.add(storage)
-        return result
+    def _is_reachable(self, tensor: torch.Tensor) -> bool:
+        return self.sides.on_gpu(tensor) or self.sides.is_pinned(tensor)
 
-    def _move(self, tensor: torch.Tensor, to_gpu: bool, pinned: bool = False, **changes: Any) -> torch.Tensor:
-        changes["copy"] = changes.get("copy") or to_gpu != self.on_gpu(tensor)
-        moved = tensor.to(self.underneath if to_gpu and tensor.is_cpu else tensor.device, **changes)
-        return moved if to_gpu else self._on_host(moved, [tensor], pinned)
+    def refusal(self, call: Call) -> Exception | None:
+        """What Triton's launcher raises for a tensor that the GPU cannot reach."""
+        with torch._C.DisableTorchFunction():
+            for name, tensor in call.tensors():
+                if (tensor.is_meta and self.underneath == CPU) or not self._is_reachable(tensor):
+                    return ValueError(f"Pointer argument ({name}) cannot be accessed from Triton (cpu tensor?)")
+        return None
+
+    def has_gpu(self) -> bool:
+        """Whether this thread runs under the modes."""
+        return self._thread.has_gpu
+
+    @contextlib.contextmanager
+    def _making(self, side: Side | None) -> Iterator[None]:
+        before, self._thread.side = self._thread.side, side
+        try:
+            yield
+        finally:
+            self._thread.side = before
+
+    def copy_to(self, tensor: torch.Tensor, side: Side, **changes: Any) -> torch.Tensor:
+        with self._making("host"):  # A copy between the sides is no kernel's work.
+            moved = tensor.to(
+                self.underneath if side == "gpu" and tensor.is_cpu else tensor.device, copy=True, **changes
+            )
+        return self.sides.mark(moved, side, [])
+
+    def gradient_for(self, grad: torch.Tensor, side: Side, is_real: bool) -> torch.Tensor:
+        """For a tensor that was copied from that side. It `is_real` unless it is a meta tensor underneath."""
+        return self.copy_to(grad, side)
+
+    def _move(self, tensor: torch.Tensor, side: Side, **changes: Any) -> torch.Tensor:
+        if (side == "gpu") == self.sides.on_gpu(tensor):
+            return tensor.to(**changes) if changes else tensor
+        changes.pop("copy", None)
+        if tensor.requires_grad and torch.is_grad_enabled():
+            crossed = _Crossing.apply(tensor, self, side)
+            return crossed.to(**changes) if changes else crossed
+        return self.copy_to(tensor, side, **changes)
 
     def _to(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        to_gpu = self.on_gpu(tensor)
+        side: Side = self.sides.of(tensor) or "gpu"
         changes: dict[str, Any] = {key: kwargs[key] for key in ("copy", "memory_format") if key in kwargs}
         for value in (*args, *(kwargs.get(key) for key in ("device", "dtype", "other"))):
             if isinstance(value, torch.Tensor):
-                to_gpu, changes["dtype"] = self.on_gpu(value), value.dtype
+                side, changes["dtype"] = self.sides.of(value) or "gpu", value.dtype
             elif isinstance(value, torch.dtype | type):
                 changes["dtype"] = value
             elif str(value) == "meta":
-                return tensor.to(*args, **kwargs)
+                return self.sides.mark(tensor.to(*args, **kwargs), "gpu", [tensor])
             elif value is not None and not isinstance(value, bool):
-                to_gpu = _is_gpu(value)
-        return self._move(tensor, to_gpu, **changes)
+                side = _side_of(value)
+        return self._move(tensor, side, **changes)
 
     def __torch_function__(self, func: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
+        if not self.is_installed:  # A thread has outlived the run.
+            return func(*args, **kwargs)
+        self.registered.refresh()
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
         if name in self._placement and args and isinstance(args[0], torch.Tensor):
@@ -178,54 +219,111 @@ class GpuTensors(TorchFunctionMode):
             return func(*(DEVICE if args and type(args[0]) is int else arg for arg in args[:1]), *args[1:], **kwargs)
         if name in ("__set__", "_has_compatible_shallow_copy_type"):
             return func(*args)
+        if name in ("numpy", "__array__") and self.sides.of(args[0]) == "gpu" and not kwargs.get("force"):
+            raise TypeError(_NO_NUMPY)
+        return self._call(func, name, args, kwargs)
+
+    def _call(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         inputs, device, pinned = tensors_in((args, kwargs)), kwargs.get("device"), kwargs.pop("pin_memory", False)
-        if device is None and not inputs and func in default_device._device_constructors():
-            device = default_device.CURRENT_DEVICE
+        from_lists = name in FROM_DATA and bool(args) and isinstance(args[0], list | tuple)
+        if device is None and (from_lists or not inputs) and func in default_device._device_constructors():
+            device = default_device.CURRENT_DEVICE or CPU
         if str(device) == "meta":
-            return func(*args, **kwargs)
-        on_gpu = any(map(self.on_gpu, inputs)) if device is None else _is_gpu(device)
-        if device is not None:
+            with torch._C._DisableTorchDispatch():
+                return func(*args, **kwargs)
+        side = None if device is None else _side_of(device)
+        on_gpu = any(map(self.sides.on_gpu, inputs)) if side is None else side == "gpu"
+        if side and name in ("as_tensor", "asarray") and not from_lists:
+            tensor = args[0] if inputs else self.sides.mark(func(*args), "host", [])
+            return self._move(tensor, side, dtype=kwargs.get("dtype") or tensor.dtype)
+        if side and (side == "gpu" or "device" in kwargs):
             kwargs["device"] = self.underneath if on_gpu else CPU
-            if name in ("as_tensor", "asarray") and not isinstance(args[0], list | tuple):
-                tensor = args[0] if inputs else self._on_host(func(*args), [])
-                return self._move(tensor, on_gpu, dtype=kwargs.get("dtype") or tensor.dtype)
-        elif name in FROM_DATA and args and isinstance(args[0], list | tuple):
-            on_gpu = False
-        if on_gpu and torch.is_autocast_enabled("cuda") and name in _AUTOCAST_DOWN | _AUTOCAST_UP:
-            dtype = torch.get_autocast_dtype("cuda") if name in _AUTOCAST_DOWN else torch.float32
-            eligible = (torch.float16, torch.bfloat16, torch.float32)
-            args, kwargs = each_tensor(lambda each: each.to(dtype) if each.dtype in eligible else each, (args, kwargs))
-        result = self.compute(func, name, args, kwargs, on_gpu)
-        return result if on_gpu else self._on_host(result, inputs, pinned)
+        if on_gpu:
+            args, kwargs = autocast(name, (args, kwargs))
+            for operator in self.registered.out_of_reach(name):
+                what = f"the kernel registered for aten::{operator} did not run, since only a card's {name} calls it"
+                self.stand_in.tell(Entry("operator", "unchecked", what, "call that kernel directly"))
+        # A tensor that the call makes on its way, or from a list, belongs where the call's inputs are.
+        is_backward = name in ("backward", "grad")
+        making = side or (None if is_backward or not inputs else "gpu" if on_gpu else "host")
+        if making == "gpu" and not side and not any(self.sides.of(each) == "gpu" for each in inputs):
+            making = None
+        with self._making(making):
+            result = self.compute(func, name, args, kwargs, on_gpu)
+        if side or name in ("__deepcopy__", "new", "new_tensor") or (not on_gpu and not is_backward):
+            self.sides.mark(result, making or (None if on_gpu else "host"), inputs, pinned)
+        return result
+
+    def _is_for_gpu(self, arguments: Any) -> bool:
+        with torch._C.DisableTorchFunction():
+            inputs = tensors_in(arguments)
+            return self._thread.side != "host" and (any(map(self.sides.on_gpu, inputs)) or self._thread.side == "gpu")
+
+    def _run_users(self, kernel: Callable[[], Any]) -> Any:
+        with self._making(None), self.modes():
+            return kernel()
+
+    def dispatch(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        name, inputs = func._opname, tensors_in((args, kwargs))
+        if name == "lift_fresh":  # A tensor from a list. Those of the GPU are marked when their call returns.
+            return self.sides.mark(func(*args), "host" if self._thread.side != "gpu" else None, [])
+        side = self.sides.of_result(name, inputs) if inputs and func.namespace == "aten" else self._thread.side
+        if self.registered.has_gpu_kernel(func) and self._is_for_gpu(inputs):
+            return self.registered.call(func, args, kwargs)
+        if self.registered.must_decompose(func):
+            _push_mode(self._operators)
+            try:
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            finally:
+                _pop_mode()
+        self.computed += not (func.is_view or name.startswith(_MOVING))
+        return self.sides.mark(self.answer(func, args, kwargs), side, inputs)
 
     @contextlib.contextmanager
-    def again(self) -> Iterator[None]:
+    def modes(self) -> Iterator[None]:
         """A mode is off while it handles a call, such as `backward()`, but the user's code below that needs it."""
-        with torch._C._EnableTorchFunction(), self:
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(torch._C._EnableTorchFunction())
+            undo.enter_context(self)
+            if not any(
+                each is self._operators for each in torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+            ):
+                _push_mode(self._operators)  # `with` would also tell every other thread that a mode is on.
+                undo.callback(_pop_mode)
+            undo.callback(setattr, self._thread, "has_gpu", self._thread.has_gpu)
+            self._thread.has_gpu = True
             yield
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        backward, from_numpy = torch.autograd._engine_run_backward, torch.from_numpy
+        backward, sides = torch.autograd._engine_run_backward, self.sides
         restore, tag = torch.serialization.default_restore_location, torch.serialization.location_tag
 
         def run_backward(*args: Any, **kwargs: Any) -> Any:
-            with self.again():
-                return backward(*args, **kwargs)
+            return self._run_users(lambda: backward(*args, **kwargs))
 
         def tagged(storage: Any) -> str:
-            return str(DEVICE) if tag(storage) == "cpu" and storage not in self._host else tag(storage)
+            return str(DEVICE) if tag(storage) == "cpu" and sides.of_storage(storage) != "host" else tag(storage)
 
         def restored(storage: Any, location: str) -> Any:
-            if location.startswith("cuda") or location == self.underneath.type == "meta":
-                return restore(storage, self.underneath.type)
-            self._host.add(getattr(storage := restore(storage, location), "_untyped_storage", storage))
+            on_gpu = location.startswith("cuda") or location == self.underneath.type == "meta"
+            storage = self.loaded(storage) if on_gpu else restore(storage, location)
+            sides.mark_storage(getattr(storage, "_untyped_storage", storage), "gpu" if on_gpu else "host")
             return storage
+
+        def on_host(make: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *args, **kwargs: sides.mark(make(*args, **kwargs), "host", [])
 
         with (
             mock.patch.object(torch.autograd, "_engine_run_backward", run_backward),
             mock.patch.multiple(torch.serialization, default_restore_location=restored, location_tag=tagged),
-            mock.patch.object(torch, "from_numpy", lambda array: self._on_host(from_numpy(array), [])),
-            self,
+            mock.patch.multiple(torch, from_numpy=on_host(torch.from_numpy), frombuffer=on_host(torch.frombuffer)),
+            mock.patch.object(self, "is_installed", True),
+            self.registered.installed(),
+            self.modes(),
         ):
             yield
+
+    def loaded(self, storage: Any) -> Any:
+        """The GPU's storage for one that `torch.load` has read."""
+        return storage

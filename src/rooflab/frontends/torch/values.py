@@ -10,8 +10,11 @@ import psutil
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rooflab.frontends.torch.tensors import CPU, EMPTY, SIZED, GpuTensors, Operators, each_tensor, size_of, tensors_in
-from rooflab.frontends.triton.call import Call
+from rooflab.errors import MachineError
+from rooflab.frontends.stand_in import StandIn
+from rooflab.frontends.torch.sides import each_tensor, tensors_in, unseen
+from rooflab.frontends.torch.tensors import CPU, EMPTY, SIZED, GpuTensors, size_of
+from rooflab.process.memory import free_memory, room_under_ulimit
 
 # Beside the tensors there must be room for the sanitizer's records, and for the script's reference.
 SHARE_OF_MEMORY = 0.25
@@ -24,17 +27,13 @@ _SUMS = (
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    """Every element of the tensor's storage."""
-    return tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
-
-
 def _poison(tensor: torch.Tensor, held: int) -> None:
     """Fill all but the first `held` bytes with what no kernel would leave by chance: NaN, or the largest integer."""
-    whole, dtype = _whole(tensor)[-(-held // tensor.element_size()) :], tensor.dtype
-    with contextlib.suppress(RuntimeError, TypeError):  # torch cannot fill packed types, such as fp4.
+    dtype, count = tensor.dtype, tensor.untyped_storage().nbytes() // tensor.element_size()
+    with unseen(), contextlib.suppress(RuntimeError, TypeError):  # torch cannot fill packed types, such as fp4.
         is_number = dtype.is_floating_point or dtype.is_complex
-        whole.fill_(math.nan if is_number else True if dtype == torch.bool else torch.iinfo(dtype).max)
+        unwritten = tensor.detach().as_strided((count,), (1,), 0)[-(-held // tensor.element_size()) :]
+        unwritten.fill_(math.nan if is_number else True if dtype == torch.bool else torch.iinfo(dtype).max)
 
 
 def _in_fp32(func: Any, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
@@ -51,26 +50,52 @@ def _in_fp32(func: Any, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
     return result.to(floats[0].dtype)
 
 
-class RealTensors(GpuTensors):
-    """`refuse` raises, with the reason that it is given."""
+class Watcher:
+    """Sees how the user's code uses its tensors."""
 
+    def operator(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Run an operator, and give its result."""
+        return func(*args, **kwargs)
+
+    def read(self, tensor: torch.Tensor) -> None:
+        """Its values go to Python or numpy."""
+
+
+class RealTensors(GpuTensors):
     underneath = CPU
 
-    def __init__(self, address: Callable[[torch.Tensor], int], refuse: Callable[[str], None]) -> None:
-        super().__init__(address)
-        self._refuse = refuse
+    def __init__(self, stand_in: StandIn, address: Callable[[torch.Tensor], int], watcher: Watcher) -> None:
+        super().__init__(stand_in, address)
+        self._watcher = watcher
+
+    def answer(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._watcher.operator(func, args, kwargs)
+        except NotImplementedError as error:
+            # The second is what an operator says of a dtype that only its GPU kernel takes.
+            lacks = r"Could not run '.+?' with arguments from the 'CPU'|.* not implemented for '(Half|BFloat16|Float8)"
+            if re.match(lacks, str(error)):
+                what = f"torch has no CPU version of '{func.name()}' for these tensors"
+                self.stand_in.refuse("operator", what, "compute that with other operators, or in fp32")
+            raise
+
+    def _check_size(self, size: int) -> None:
+        what, limit = f"a tensor of {size / 2**30:.3g} GiB", SHARE_OF_MEMORY * free_memory()
+        if (room := room_under_ulimit()) < size <= SHARE_OF_MEMORY * psutil.virtual_memory().available:
+            self.stand_in.give_up(MachineError(f"{what} does not fit the {room / 2**30:.3g} GiB that ulimit leaves"))
+        if size > limit:
+            what += f" is too large to emulate in the free memory (the limit is {limit / 2**30:.3g} GiB)"
+            self.stand_in.refuse("operator", what, "use smaller sizes, or `rooflab inspect`, which needs no memory")
 
     def compute(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any], on_gpu: bool) -> Any:
-        if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-            with Operators(self):
-                return func(*args, **kwargs)
         if name in SIZED and (size := size_of(func, args, kwargs).nbytes) > 2**26:
-            limit = SHARE_OF_MEMORY * psutil.virtual_memory().available
-            if size > limit:
-                self._refuse(
-                    f"a tensor of {size / 2**30:.3g} GiB is too large to emulate in the free memory (the limit "
-                    f"is {limit / 2**30:.3g} GiB); use smaller sizes, or `rooflab inspect`, which needs no memory"
-                )
+            self._check_size(size)
+        if name in ("numpy", "__array__", "tolist", "__reduce_ex__", "__dlpack__"):
+            self._watcher.read(args[0])
+        # The user's own kernel for an operator must get the tensors as they are.
+        parts = ("nll_loss", "log_softmax") if name == "cross_entropy" else (name,) * (name in (*_SUMS, "histc"))
+        if any(part in operator for operator in self.registered.overrides for part in parts):
+            return func(*args, **kwargs)
         if name in _PRODUCTS and ("out_dtype" in kwargs or (args and isinstance(args[-1], torch.dtype))):
             dtype = kwargs.pop("out_dtype", None) if "out_dtype" in kwargs else args[-1]
             args = tuple(each.to(dtype or each.dtype) for each in tensors_in(args))
@@ -84,58 +109,8 @@ class RealTensors(GpuTensors):
             with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
                 return func(*args, **kwargs)
         held = args[0].untyped_storage().nbytes() if name in ("resize_", "resize_as_") else 0
-        try:
-            result = func(*args, **kwargs)
-        except NotImplementedError as error:
-            if lacking := re.match(r"Could not run ('.+?') with arguments from the 'CPU'", str(error)):
-                self._refuse(f"torch has no CPU version of {lacking[1]}")
-            raise
+        result = func(*args, **kwargs)
         takes_size = name == "new" and all(type(each) in (int, torch.Size) for each in args[1:])
         if (name in EMPTY or takes_size or name in ("resize_", "resize_as_")) and result.layout == torch.strided:
             _poison(result, held)
         return result
-
-    def check_arguments(self, call: Call) -> None:
-        for name, tensor in call.tensors():
-            with torch._C.DisableTorchFunction():
-                is_real = tensor.is_cpu
-            if not is_real or not (self.on_gpu(tensor) or self.is_pinned(tensor)):
-                raise ValueError(f"Pointer argument ({name}) cannot be accessed from Triton (cpu tensor?)")
-
-
-class Contents:
-    """What the tensors of a launch held at one moment."""
-
-    def __init__(self) -> None:
-        self._saved: dict[int, tuple[str, torch.Tensor, torch.Tensor]] = {}
-
-    def add(self, call: Call) -> None:
-        for name, tensor in call.tensors():
-            if (key := tensor.untyped_storage().data_ptr()) not in self._saved:
-                self._saved[key] = name, (whole := _whole(tensor)), whole.clone()
-
-    def now(self) -> "Contents":
-        later = Contents()
-        later._saved = {key: (name, whole, whole.clone()) for key, (name, whole, _) in self._saved.items()}
-        return later
-
-    def restore(self) -> None:
-        for _, whole, saved in self._saved.values():
-            whole.untyped_storage().copy_(saved.untyped_storage())  # Autograd must not take it for a change.
-
-    def difference(self) -> str | None:
-        """How the tensors now differ from then, by more than another order of rounding would explain."""
-        for name, whole, saved in self._saved.values():
-            if torch.equal(whole.view(torch.uint8), saved.view(torch.uint8)):
-                continue
-            new, old = whole.double(), saved.double()
-            wrong = whole != saved
-            if whole.is_floating_point():
-                # An fp32 result often comes from 16-bit products, whose rounding changes with the tiles.
-                tolerance = max(4 * torch.finfo(whole.dtype).eps, 2e-2 if whole.element_size() < 8 else 1e-6)
-                typical = old[old.isfinite()].abs().mean().nan_to_num().item()
-                wrong = ~torch.isclose(new, old, rtol=tolerance, atol=2 * tolerance * typical, equal_nan=True)
-            if count := int(wrong.sum()):
-                at = int(wrong.nonzero()[0])
-                return f"{count:,} of {len(old):,} elements of {name}; [{at}] is {new[at]:g} against {old[at]:g}"
-        return None

@@ -2,12 +2,13 @@
 
 import contextlib
 import inspect
+import operator
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,7 +26,8 @@ class Call:
     """`values` has the argument of each parameter, in order. A warm-up has no `grid`.
 
     `compile` gives Triton's CompiledKernel. `kernel` is None for code that was compiled from IR. `autotune` has the
-    `config` that an autotuner is trying, and the number of the autotuner's `call`.
+    `config` that an autotuner is trying, and the number of the autotuner's `call`. `refusal` is what Triton's launcher
+    raises for this grid.
     """
 
     name: str
@@ -37,6 +39,8 @@ class Call:
     compile: Callable[[], Any]
     kernel: Any = None
     autotune: dict[str, Any] | None = None
+    is_timing_run: bool = False
+    refusal: Exception | None = None
 
     @classmethod
     def of(cls, kernel: Any, args: tuple, kwargs: dict[str, Any], grid: Any, compile: Callable[[], Any]) -> "Call":
@@ -45,8 +49,20 @@ class Call:
         values = {name: value for name, value in values.items() if value is not inspect.Parameter.empty}
         constexprs = tuple(each.name for each in kernel.params if each.is_constexpr and each.name in values)
         options = {name: value for name, value in kwargs.items() if name not in values or name in _OPTIONS}
-        sides = None if grid is None else tuple(int(side) for side in (grid(values) if callable(grid) else grid))
-        return cls(kernel.__name__, place_of(kernel), values, constexprs, options, sides, compile, kernel)
+        call = cls(kernel.__name__, place_of(kernel), values, constexprs, options, None, compile, kernel)
+        return call if grid is None else call.over(grid(values) if callable(grid) else grid)
+
+    def over(self, grid: Any) -> "Call":
+        """This call with a grid, read as Triton's launcher reads it: up to three C integers."""
+        try:
+            sides = tuple(operator.index(grid[axis]) for axis in range(max(1, min(3, len(grid)))))
+        except (TypeError, IndexError) as error:
+            return replace(self, grid=(0,), refusal=type(error)(f"{error}: the grid is {grid!r}"))
+        if max(sides) >= 2**31:
+            return replace(self, grid=sides, refusal=OverflowError(f"signed integer is greater than maximum: {sides}"))
+        if min(sides) < 0 and all(sides):
+            return replace(self, grid=sides, refusal=RuntimeError(f"invalid argument: the grid is {sides}"))
+        return replace(self, grid=sides)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -61,12 +77,7 @@ class Call:
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         """Each tensor among the arguments, with its parameter's name."""
-        waiting = list(self.values.items())
-        for name, value in waiting:
-            if isinstance(value, tuple):
-                waiting += [(f"{name}[{index}]", item) for index, item in enumerate(value)]
-            elif (tensor := tensor_of(value)) is not None:
-                yield name, tensor
+        return named_tensors(self.values)
 
     def read(self, binary: Any, gpu: str, target: Target) -> Launch:
         """The figures and findings of this call's machine code."""
@@ -80,7 +91,7 @@ class Call:
         )
         compiled = Compiled(
             self.name, *self.place, config, binary.hash, self.grid, self.autotune is not None, binary.asm,
-            meta.shared, meta.num_warps, unaligned, arguments=self._arguments(),
+            meta.shared, meta.num_warps, unaligned, arguments=self.arguments,
         )  # fmt: skip
         resources = _cubin_resources(binary.asm["cubin"]) if "ptx" in binary.asm else ""
         return read_launch(compiled, gpu, target, sys.modules["triton"].__version__, resources)
@@ -90,12 +101,14 @@ class Call:
         place, cause = explain(self.kernel, error, printed)
         compiled = Compiled(
             self.name, *place, self.config, cause, None, self.autotune is not None,
-            error=cause, arguments=self._arguments(),
+            error=cause, arguments=self.arguments,
         )  # fmt: skip
         return read_launch(compiled, gpu, target, sys.modules["triton"].__version__)
 
-    def _arguments(self) -> dict[str, Any]:
-        return {name: _shown(value) for name, value in self.values.items() if name not in self.constexprs}
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Each scalar's value, and each tensor's dtype and shape."""
+        return {name: shown(value) for name, value in self.values.items() if name not in self.constexprs}
 
 
 @contextlib.contextmanager
@@ -112,6 +125,15 @@ def compiler_output(log: IO[bytes]) -> Iterator[None]:
         os.close(saved)
 
 
+def named_tensors(arguments: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    waiting = list(arguments.items())
+    for name, value in waiting:
+        if isinstance(value, tuple):
+            waiting += [(f"{name}[{index}]", item) for index, item in enumerate(value)]
+        elif (tensor := tensor_of(value)) is not None:
+            yield name, tensor
+
+
 def tensor_of(value: Any) -> Any:
     """The tensor that an argument is, or that it wraps as `triton.reinterpret` and descriptors do; else None."""
     while value is not None and not hasattr(value, "untyped_storage"):
@@ -124,9 +146,9 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, bool | int | float | str | None) else getattr(value, "__name__", str(value))
 
 
-def _shown(value: Any) -> Any:
+def shown(value: Any) -> Any:
     if isinstance(value, tuple):
-        return f"({', '.join(str(_shown(item)) for item in value)})"
+        return f"({', '.join(str(shown(item)) for item in value)})"
     if (tensor := tensor_of(value)) is not None:
         return f"{str(tensor.dtype).removeprefix('torch.')}[{','.join(map(str, tensor.shape))}]"
     return plain(value)

@@ -1,0 +1,93 @@
+"""Carries a backend into the processes that the user's code starts, and their events back."""
+
+import atexit
+import base64
+import contextlib
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from rooflab.backends.base import Backend
+from rooflab.backends.events import Receiver, Sender
+from rooflab.frontends.processes import Processes, events_file
+from rooflab.frontends.stand_in import Event, Progress, Tell
+from rooflab.process import PARENT_VARIABLE
+from rooflab.process.serving import messages
+from rooflab.verdict import Entry
+
+_UNTIL_EXIT = contextlib.ExitStack()
+
+
+class _Outbox:
+    """In the process `owner` events go to `tell`. In any other, such as a forked one, they go to its file."""
+
+    def __init__(self, folder: Path, owner: int | None, tell: Tell) -> None:
+        self._folder, self._process, self._tell = folder, owner, tell
+
+    def __call__(self, event: Event) -> None:
+        if self._process != os.getpid():
+            is_forked, self._process = self._process is not None, os.getpid()
+            self._tell = self._to_file(events_file(self._folder))
+            if is_forked:
+                what = "a forked process used the GPU, which a card refuses once its parent has: start it with spawn"
+                self._tell(Entry("process", "named", what))
+        self._tell(event)
+
+    @staticmethod
+    def _to_file(path: Path) -> Tell:
+        def write(event: object) -> None:
+            if not isinstance(event, Progress):
+                with path.open("ab") as file:
+                    file.write(pickle.dumps(event))
+
+        path.touch()
+        return Sender(write)
+
+
+@contextlib.contextmanager
+def with_children(backend: Backend) -> Iterator[None]:
+    """Within, `backend` is installed, here and in every Python process that is started."""
+    folder, tell = Path(tempfile.gettempdir(), f"rooflab-{os.urandom(12).hex()}"), backend.tell
+    settings = base64.b64encode(pickle.dumps((folder, backend.gpu, replace(backend.settings, probe=None)))).decode()
+    backend.tell, owner = _Outbox(folder, os.getpid(), tell), os.getpid()
+    processes = Processes(backend, folder, settings)
+    try:
+        with backend.installed(), processes.installed():
+            yield
+        for entry in processes.entries():
+            backend.tell(entry)
+    finally:
+        if os.getpid() == owner:
+            for path in sorted(folder.glob("*"), key=lambda path: path.stat().st_mtime):
+                receive = Receiver(tell)
+                for event in messages(path.open("rb")):
+                    receive(event)
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def join_parent() -> None:
+    """In a child process that has just imported torch or Triton: install the parent's GPU until the process ends."""
+    from rooflab.backends.dry_run import DryRun
+    from rooflab.backends.emulation import Emulation
+
+    text = os.environ[PARENT_VARIABLE]
+    folder, gpu, settings = pickle.loads(base64.b64decode(text))
+    backend = (Emulation if settings.emulate else DryRun)(gpu, _Outbox(folder, None, print), settings)
+    processes = Processes(backend, folder, text)
+    # They are never taken down: the child's own exit handlers may still launch.
+    _UNTIL_EXIT.enter_context(backend.installed())
+    _UNTIL_EXIT.enter_context(processes.installed())
+    backend.tell(Progress("started"))  # This makes its file, by which the parent knows that it has the GPU.
+
+    def leave() -> None:
+        backend.settle(getattr(sys, "last_value", None))
+        faults = [Entry("process", "unchecked", str(backend.fault))] if backend.fault else []
+        for entry in [*faults, *processes.entries()]:
+            backend.tell(entry)
+
+    atexit.register(leave)

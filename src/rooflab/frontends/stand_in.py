@@ -1,0 +1,104 @@
+"""What the front ends ask of the GPU that stands in for a real one, and what they tell it."""
+
+import re
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from rooflab.errors import RooflabError
+from rooflab.frontends.statements import Statements
+from rooflab.frontends.triton.call import Call
+from rooflab.hardware import Gpu
+from rooflab.hardware.target import Target
+from rooflab.isa.launch import Launch
+from rooflab.isa.places import Place
+from rooflab.user_code import explain
+from rooflab.verdict import Entry, Kind
+
+KNOW_THE_VALUE = "take that value from a small integer tensor that no kernel has written, or use `rooflab emulate`"
+
+
+class NotEmulated(RooflabError):
+    """Work that the emulator cannot do. It says nothing about the kernel, and makes a verdict incomplete."""
+
+
+class Withdrawn(NamedTuple):
+    """The entry with this key is no longer needed: its launch has ended, and has a record of its own."""
+
+    key: tuple[int, int]
+
+
+class Placeholder(NamedTuple):
+    """This line read a value or a time that was made up."""
+
+    place: Place
+
+
+class Progress(NamedTuple):
+    text: str
+
+
+Event = Launch | Entry | Withdrawn | Placeholder | Progress
+Tell = Callable[[Event], None]
+
+
+class Tuning:
+    """One search of an autotuner: a timing run of each configuration, and then the launch of the winner."""
+
+    def time(self, timing_run: Callable[[], object]) -> bool:
+        """Make the next configuration's timing run, which includes the tuner's hooks. False if it is left out."""
+        timing_run()
+        return True
+
+    def finish(self, winner: Call | None) -> Any:
+        """Launch the winner, and give its CompiledKernel. With none, the search leaves the tensors as they were."""
+        raise NotImplementedError
+
+
+class StandIn:
+    """Threads take turns under `lock`. While `expects_failure`, a test that is marked as failing is running.
+
+    If it `remembers_winners`, an autotuner searches once for each key, and otherwise at every call.
+    """
+
+    remembers_winners = True
+
+    def __init__(self, gpu: Gpu, tell: Tell) -> None:
+        self.gpu, self.target, self.tell = gpu, Target.of(gpu), tell
+        self.lock, self.statements = threading.RLock(), Statements()
+        self.launches, self.expects_failure = 0, False
+        self.fault: Exception | None = None
+
+    def launch(self, call: Call) -> Any:
+        """Make the launch, and give its CompiledKernel."""
+        raise NotImplementedError
+
+    def tuning(self, arguments: dict[str, Any], compilations: Sequence[Callable[[], object]], again: bool) -> Tuning:
+        """A search over configurations that `compilations` compile. It is made `again` for a key that has a winner."""
+        raise NotImplementedError
+
+    def settle(self, error: BaseException | None = None, results: object = None, arguments: object = None) -> None:
+        """A script, test or function has ended, with `error` if it raised. Close the entries that waited for that."""
+
+    def refuse(self, kind: Kind, what: str, remedy: str) -> NoReturn:
+        """Stop work that cannot be checked. The entry stands even if the code catches the exception."""
+        self.tell(entry := Entry(kind, "unchecked", what, remedy))
+        raise NotEmulated(str(entry))
+
+    def give_up(self, fault: Exception) -> NoReturn:
+        """Raise what is no fault of the user's code. It is raised again at the end, in case that code catches it."""
+        self.fault = self.fault or fault
+        raise fault
+
+
+ACTIVE: list[StandIn] = []
+"""The last is the one in use, if there is any."""
+
+
+def ending(kind: Kind, error: BaseException, name: str = "") -> Entry:
+    """The entry of a script, thread or test that raised. It has failed only if a check of its own did."""
+    is_own_check = isinstance(error, AssertionError | SystemExit) or kind == "test"
+    # A baseline compares causes, so they hold none of the addresses and values that pytest adds to an assertion.
+    cause = re.sub(r" \+ where .*| at 0x[0-9a-f]+", "", explain(error)).replace("; ", ", ")
+    status: Any = "failed" if is_own_check and not isinstance(error, NotEmulated) else "unchecked"
+    return Entry(kind, status, f"{name}: {cause}" if name else cause)
