@@ -87,3 +87,13 @@ def test_the_gate_on_real_launches(change, passes, tmp_path):
         baseline = tmp_path / "baseline.json"
         baseline.write_text(json.dumps(rooflab.inspect(launch, gpu="mi300x").data), encoding="utf-8")
     assert rooflab.inspect(launch, gpu="mi300x", strict=True, baseline=baseline, **change).ok == passes
+
+
+def test_a_baseline_of_883323c_still_gates_and_compares(tmp_path):
+    launch, baseline = runpy.run_path(str(RELEASED / "gated.py"))["launch"], RELEASED / "883323c" / "baseline.json"
+    if triton.__version__ != SPILLING["triton"]:
+        pytest.skip("it was recorded with Triton 3.9")
+    report = rooflab.inspect(launch, gpu="mi300x", strict=True, baseline=baseline)
+    (now := tmp_path / "now.json").write_text(json.dumps(report.data), encoding="utf-8")
+    assert report.ok and rooflab.compare(baseline, now).ok
+    assert not rooflab.inspect(launch, gpu="mi300x", baseline=baseline, kernels=1).ok

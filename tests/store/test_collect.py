@@ -102,8 +102,9 @@ def test_replace_mends_a_truncated_result_and_another_projects_file_is_passed_ov
     assert (done.status, "passed over" in done.err) == (0, True)
 
 
-def test_what_the_last_release_wrote_opens_whole(cli):
-    released = Path(__file__).parents[1] / "released"
+@pytest.mark.parametrize("release", [".", "883323c"])
+def test_what_a_release_wrote_opens_whole(cli, release):
+    released = Path(__file__).parents[1] / "released" / release
     assert cli("collect", released / "result.json", released / "executed.ipynb").status == 0
     stored = {run.notebook: run.as_dict() for run in load_results()}
     result = json.loads((released / "result.json").read_bytes())

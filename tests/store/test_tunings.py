@@ -1,3 +1,4 @@
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -54,3 +55,11 @@ def test_a_trial_log_of_the_first_release_opens_whole():
         ("keep", 10.0, "in float64"), ("revert", None, ""),
     ]  # fmt: skip
     assert b"softmax(-1)" in log.read_copy(1) and log.next_number() == 3
+
+
+def test_a_tuning_and_a_trial_log_of_883323c_open_whole(tunings, tmp_path):
+    shutil.copytree(RELEASED / "883323c" / "tunings", tmp_path / "tunings")
+    saved = json.loads(tunings.path(*NARROW).read_bytes())
+    assert Tunings("mi300x", "3.9.0", "softmax", saved["source"]).find(*NARROW) == saved["config"]
+    [entry] = TrialLog(RELEASED / "883323c" / "kernel.trials").entries()
+    assert (entry.time_us, entry.imports) == (10, {"helper.py": "0123456789abcdef"})
