@@ -40,6 +40,7 @@ parts:
           - file: manual/profile
           - file: manual/inspect
           - file: manual/emulate
+          - file: manual/verdicts
           - file: manual/rules
           - file: manual/predict
           - file: manual/verify-bench
