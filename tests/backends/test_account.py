@@ -124,7 +124,7 @@ def test_what_the_caller_of_rooflab_expects_excuses_nothing(emulate):
         assert emulate(lambda: (doubled(ones()), doubled(ones(), PTX=True))).outcome != "failed"
 
 
-@pytest.mark.parametrize("grid", [(2.0,), (-1,), (2, -1), (2**31,), (torch.tensor(2.0),)])
+@pytest.mark.parametrize("grid", [(2.0,), (-1,), (2, -1), (1, 2**31), (torch.tensor(2.0),)])
 def test_a_grid_that_tritons_launcher_refuses_fails(command, rules, grid):
     report = command(lambda: doubled(ones(), grid))
     assert report.outcome == "failed" and "launch-refused" in rules(report)

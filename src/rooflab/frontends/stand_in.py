@@ -3,7 +3,6 @@
 import re
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 from rooflab.errors import RooflabError
@@ -21,8 +20,6 @@ KNOW_THE_VALUE = "take that value from a small integer tensor that no kernel has
 
 class NotEmulated(RooflabError):
     """Work that the emulator cannot do. It says nothing about the kernel, and makes a verdict incomplete."""
-
-    entry: Entry | None = None
 
 
 class Withdrawn(NamedTuple):
@@ -85,10 +82,8 @@ class StandIn:
 
     def refuse(self, kind: Kind, what: str, remedy: str) -> NoReturn:
         """Stop work that cannot be checked. The entry stands even if the code catches the exception."""
-        error = NotEmulated(f"{what}; {remedy}")
-        error.entry = Entry(kind, "unchecked", what, remedy)
-        self.tell(error.entry)
-        raise error
+        self.tell(entry := Entry(kind, "unchecked", what, remedy))
+        raise NotEmulated(str(entry))
 
     def give_up(self, fault: Exception) -> NoReturn:
         """Raise what is no fault of the user's code. It is raised again at the end, in case that code catches it."""
@@ -106,6 +101,4 @@ def ending(kind: Kind, error: BaseException, name: str = "") -> Entry:
     # A baseline compares causes, so they hold none of the addresses and values that pytest adds to an assertion.
     cause = re.sub(r" \+ where .*| at 0x[0-9a-f]+", "", explain(error)).replace("; ", ", ")
     status: Any = "failed" if is_own_check and not isinstance(error, NotEmulated) else "unchecked"
-    entry = Entry(kind, status, f"{name}: {cause}" if name else cause)
-    # This says all that the refusal's own entry does, and where it happened.
-    return replace(entry, key=error.entry.key) if isinstance(error, NotEmulated) and error.entry else entry
+    return Entry(kind, status, f"{name}: {cause}" if name else cause)
