@@ -42,6 +42,7 @@ from rooflab.kernels.workload import (
 )
 
 _TILE, _PROGRAMS_PER_CU = 512, 8  # Of the kernels for unsorted keys.
+_SHORT_BLOCK = 256  # Of a last round with few keys, whose lanes would otherwise be mostly padding.
 _NOT_FINITE = tl.constexpr(255)  # fp32's biased exponent of the infinities and NaN
 
 
@@ -227,6 +228,7 @@ def _add_sorted(
 ) -> list[torch.Tensor]:
     """Launch the rounds. Of each, return the pairs of keys that its blocks passed on."""
     count, slots, pairs = keys.shape[0], target.shape[0], []
+    is_amd = target_of(target).is_amd
     while True:
         blocks = cdiv(count, config["BLOCK"])
         next_keys = keys.new_empty(2 * blocks, dtype=torch.int32 if slots < 2**31 else torch.int64)
@@ -238,6 +240,8 @@ def _add_sorted(
             return pairs
         keys, values, count = next_keys, next_values, 2 * blocks
         config = config | {"num_warps": 4}  # Later rounds have few blocks, so one block's latency counts.
+        if is_amd and count <= _SHORT_BLOCK < config["BLOCK"]:  # Modelled there, and not timed on NVIDIA.
+            config = config | {"BLOCK": _SHORT_BLOCK}
 
 
 def _redo_if_unsorted(
