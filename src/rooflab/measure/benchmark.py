@@ -84,7 +84,7 @@ def _predicted(contest: Contest, ours: Contender) -> Row:
         # Of an autotuner's configurations, the one that it chose.
         same = [launch for launch in launches if launch.code_hash in timed]
         if {launch.code_hash for launch in same} == timed:
-            return prediction(same)
+            return prediction(workload.working(same))
     return {}
 
 

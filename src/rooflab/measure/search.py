@@ -62,6 +62,7 @@ def _compile(subject: Subject, shape: Shape, dtype: str, gpu: Gpu, config: Confi
     launches = [*(each for each in launches if not each.autotune), *chosen.values()]
     faults = [finding.rule for launch in launches for finding in launch.findings if finding.severity == "error"]
     faults = [rule for rule in faults if rule != "unsupported-instruction"] + ["spills" for e in launches if e.spills]
+    launches = workload.working(launches)
     needed = {
         "read_bytes": sum(each.nbytes for each in tensors_of(inputs).values()),
         "write_bytes": sum(each.nbytes for each in outputs_of(output).values()),
