@@ -39,6 +39,7 @@ parts:
           - file: manual/llm
           - file: manual/profile
           - file: manual/inspect
+          - file: manual/dry-run
           - file: manual/emulate
           - file: manual/verdicts
           - file: manual/rules

@@ -34,11 +34,13 @@ def predict(kernel: str, gpu: Gpu) -> Row:
     """The time of one call of the kernel's launcher, in the configuration that it chooses for that GPU."""
     workload = find_workload(kernel)
     launches = workload.working(compile_launches(workload.launcher, gpu=gpu, **workload.inputs(SIZE, DTYPE, "meta")))
-    if not (times := prediction(launches)):
-        raise RuntimeError(f"{kernel} has no predicted time on {gpu.id}; see 'rooflab inspect {kernel} --gpu {gpu.id}'")
-    times["floor_us"] = sum((launch.floor_us or 0) * launch.calls for launch in launches)
     row = {"table": "times", "gpu": gpu.id, "evidence": "modelled", "kernel": kernel, "arch": gpu.arch}
     row |= {"size": size_label(workload.shape(SIZE)), "dtype": DTYPE}
+    if not (times := prediction(launches)):
+        if all(launch.work for launch in launches):  # It ran, but how much it does depends on its inputs' values.
+            return row
+        raise RuntimeError(f"{kernel} has no predicted time on {gpu.id}; see 'rooflab inspect {kernel} --gpu {gpu.id}'")
+    times["floor_us"] = sum((launch.floor_us or 0) * launch.calls for launch in launches)
     return row | {name: float(f"{value:.3g}") if isinstance(value, float) else value for name, value in times.items()}
 
 

@@ -126,3 +126,18 @@ def test_without_the_limit_any_loop_runs_to_its_end(run):
     x = torch.tensor([5000.0, 0, 0])
     assert "stopped" in stopped_at(run(counting_down, (1,), x))[1] and x[2] == 0
     assert run(counting_down, (1,), x, limited=False).unchecked == () and x[2] == 7
+
+
+@triton.jit
+def shrinking(x):
+    """Its count is enormous, unless the values end it. The compiler keeps that decision in a lane mask."""
+    values, iterations = tl.load(x + tl.arange(0, 512)), 0
+    while iterations < 2**30 and tl.max(values) > 1:
+        values = values * 0.9
+        tl.store(x + tl.arange(0, 512), values)
+        iterations += 1
+
+
+def test_a_loop_that_its_values_end_is_not_refused_for_its_bound(run):
+    x = torch.full((512,), 1000.0)
+    assert run(shrinking, (1,), x).unchecked == () and 0.9 < x.max() <= 1

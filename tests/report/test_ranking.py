@@ -37,6 +37,12 @@ def test_the_configurations_to_paste_are_each_sizes_winner_and_never_a_wrong_one
     assert [config.kwargs for config in pasted] == [{"BLOCK": 128}, {"BLOCK": 32}] and kernel["predicted_us"] == 110
 
 
+def test_configurations_are_not_ranked_if_the_work_of_one_is_a_guess():
+    guessed = launch("k", None, call=0, block=128) | {"predicted_notes": ("k.py:7: a loop's count is unknown",)}
+    ranking = rank([launch("k", 10, call=0, block=32), launch("k", 20, call=0), guessed])
+    assert ranking.kernels == [] and "k.py:7" in repr(next(ranking_tables(ranking)))
+
+
 def test_findings_are_ordered_by_what_they_cost_in_the_launches_that_would_run():
     entries = [
         launch("few", 100, costs={"spills": 2}),

@@ -2,6 +2,7 @@
 
 import linecache
 import math
+import re
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -21,6 +22,8 @@ from rooflab.hardware.target import Target
 from rooflab.isa.findings import residency
 from rooflab.isa.launch import Launch
 from rooflab.isa.places import Place
+
+_LOOP = re.compile(r"\s+(for|while)\b")
 
 
 def _flatten(name: str, kind: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
@@ -47,14 +50,22 @@ def _packed(kind: str, value: Any, size: int) -> bytes:
 
 
 def _at_its_loop(entry: Unchecked) -> Unchecked:
-    """A loop's branch may carry a line of its body, if its condition was optimised away. This finds the statement."""
+    """A loop's branch may carry a line of its body, or one before it. This finds the loop's own statement."""
+    if entry.kind != "limit":
+        return entry
     file, indent = entry.place.file, math.inf
-    for line in range(entry.place.line, 0, -1) if entry.kind == "limit" else ():
-        text = linecache.getline(file, line)
+    lines = dict(enumerate(linecache.getlines(file), 1))
+    for number in range(entry.place.line, 0, -1):
+        text = lines.get(number, "")
         if text.strip() and (depth := len(text) - len(text.lstrip())) < indent:
-            if text.lstrip().startswith(("for ", "while ")):
-                return entry._replace(place=Place(file, line))
+            if _LOOP.match(text):
+                return entry._replace(place=Place(file, number))
             indent = depth
+    for number in range(entry.place.line + 1, len(lines) + 1):
+        if _LOOP.match(lines[number]):
+            return entry._replace(place=Place(file, number))
+        if lines[number].strip() and len(lines[number]) - len(lines[number].lstrip()) <= indent:
+            break
     return entry
 
 

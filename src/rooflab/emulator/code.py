@@ -54,7 +54,7 @@ class Block:
     @functools.cached_property
     def cost(self) -> int:
         """About how long it takes to emulate for a few waves, in simple instructions."""
-        return _BLOCK_COST + sum(_COSTS.get(step.unit, 1) for step in self.steps)
+        return _BLOCK_COST + sum(_COSTS.get(step.unit, 1) * (1 + ("atomic" in step.name)) for step in self.steps)
 
     @functools.cached_property
     def runs(self) -> list[tuple[int, Callable[[Waves], Any]]]:

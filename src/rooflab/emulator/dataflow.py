@@ -2,13 +2,14 @@
 
 import bisect
 import functools
+import math
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 
 from rooflab.emulator.code import Code
 from rooflab.emulator.operands import Step
-from rooflab.emulator.waves import ALL_BITS, EXEC, MODE, VGPR
+from rooflab.emulator.waves import ALL_BITS, EXEC, VGPR
 from rooflab.isa.control_flow import Loop
 from rooflab.isa.machine_code import is_scratch
 
@@ -36,6 +37,9 @@ class Dataflow:
         self.flow, self.steps = code.flow, code.all_steps()
         self._scratch = {step.index for step in self.steps if is_scratch(code.instructions[step.index])}
         self.accesses = frozenset(step.index for step in self.steps if step.check and step.index not in self._scratch)
+        self._lds_writes = [step.index for step in self.steps if step.writes_lds]
+        self._scratch_writes = [index for index in sorted(self._scratch) if not self.steps[index].writes]
+        self._reached: dict[tuple[int, int], frozenset[int]] = {}
         self._writers: dict[int, list[int]] = defaultdict(list)
         for step in self.steps:
             for key in dict(step.writes):
@@ -53,46 +57,47 @@ class Dataflow:
     def address_uses(self, index: int) -> list[Use]:
         return [(index, key) for key in self.steps[index].address]
 
-    def sources(self, uses: Iterable[Use], past_loads: bool = True) -> set[int]:
-        """The instructions whose results can reach these uses. `past_loads` includes the addresses of their loads."""
-        found, searched, work = set[int](), set[Use](), list(uses)
-        unread = {
-            "lds": [step.index for step in self.steps if step.writes_lds],
-            "scratch": [index for index in self._scratch if not self.steps[index].writes],
-        }
-        while work:
-            index, key = work.pop()
-            writers = [] if key in (EXEC, EXEC + 1) else self._reaching(index, key, searched)
+    def sources(self, uses: Iterable[Use], past_loads: bool = True, most: float = math.inf) -> set[int]:
+        """The instructions whose results can reach these uses, or about the `most` nearest of them.
+
+        `past_loads` includes those that the addresses of their loads come from.
+        """
+        found, work = set[int](), deque(uses)
+        unread = {"lds": self._lds_writes, "scratch": self._scratch_writes}
+        while work and len(found) < most:
+            writers = list(self.definitions(work.popleft()) - found)
             for writer in writers:
-                if writer in found:
-                    continue
                 found.add(writer)
-                step = self.steps[writer]
                 if past_loads or writer not in self.accesses:
                     work += self.uses(writer)
                 if writer in self._scratch:
                     writers += unread.pop("scratch", ())
-                elif step.unit == "lds" and not step.crosses_lanes:
+                elif self.steps[writer].unit == "lds" and not self.steps[writer].crosses_lanes:
                     writers += unread.pop("lds", ())
         return found
 
-    def definitions(self, use: Use) -> list[int]:
-        """The instructions that may have written the register last."""
-        return self._reaching(*use, set())
+    def definitions(self, use: Use) -> frozenset[int]:
+        """The instructions that may have written the register last. EXEC is taken as given."""
+        index, key = use
+        if key in (EXEC, EXEC + 1):
+            return frozenset()
+        start = self.flow.block_at(index).start
+        inside, is_replaced = self._last_writes(key, start, index, index)
+        return frozenset(inside) if is_replaced else self._reaching(start, key).union(inside)
+
+    @functools.cached_property
+    def steering(self) -> frozenset[int]:
+        """The branches and the writes of EXEC, with the instructions that they depend on."""
+        if any(step.name == "s_swappc_b64" for step in self.steps):
+            return frozenset(range(len(self.steps)))
+        pattern = re.compile("s_(cbranch_(scc|vcc)|set|denorm_mode)|unsupported")
+        wanted = [step.index for step in self.steps if writes_exec(step) or pattern.match(step.name)]
+        return frozenset(self.sources(use for index in wanted for use in self.uses(index)).union(wanted))
 
     @functools.cached_property
     def addressing(self) -> frozenset[int]:
         """The instructions that the addresses, masks and branches depend on. The others only compute data."""
-        if any(step.name == "s_swappc_b64" for step in self.steps):
-            return frozenset(range(len(self.steps)))
-        steering = {
-            step.index
-            for step in self.steps
-            if writes_exec(step) or re.match("s_(cbranch|set|denorm_mode)|unsupported", step.name)
-        }
-        uses = [use for index in steering for use in self.uses(index) if use[1] != MODE]
-        uses += [use for index in self.accesses for use in self.address_uses(index)]
-        return frozenset(steering | self.sources(uses))
+        return self.steering | self.sources(use for index in sorted(self.accesses) for use in self.address_uses(index))
 
     def waits_for_memory(self, loop: Loop) -> bool:
         """Whether a value that the loop loads may decide when it ends."""
@@ -125,29 +130,38 @@ class Dataflow:
                 masked |= self.flow.reachable([index], self.end_of_mask(index))
         return masked
 
-    def _reaching(self, index: int, key: int, searched: set[Use]) -> list[int]:
-        """The writes that can reach this use, but for those that reach the ends of blocks already `searched`."""
+    def _last_writes(self, key: int, start: int, stop: int, user: int | None) -> tuple[list[int], bool]:
+        """Those between these instructions that can be seen after them, and whether they hide all earlier ones."""
         writers, found = self._writers.get(key, []), []
-        work = [(self.flow.block_at(index).start, index)]
-        while work:
-            start, stop = work.pop()
-            for position in reversed(range(bisect.bisect_left(writers, start), bisect.bisect_left(writers, stop))):
-                found.append(writers[position])
-                if self._replaces(writers[position], key, index):
-                    break
-            else:
-                earlier = [each for each in self.flow.before[start] if (each, key) not in searched]
-                searched.update((each, key) for each in earlier)
-                work += [(each, self.flow.blocks[each].stop) for each in earlier]
-        return found
+        for position in reversed(range(bisect.bisect_left(writers, start), bisect.bisect_left(writers, stop))):
+            found.append(writers[position])
+            if self._replaces(writers[position], key, user):
+                return found, True
+        return found, False
 
-    def _replaces(self, writer: int, key: int, user: int) -> bool:
-        """Whether the user can see nothing of what the register held before this write."""
+    def _reaching(self, start: int, key: int) -> frozenset[int]:
+        """The writes of a register that can reach this block. A search ends at blocks that an earlier one began at."""
+        if len(self._writers.get(key, ())) < 2:
+            return frozenset(self._writers.get(key, ()))
+        found, searched, work = set[int](), set[int](), [start]
+        while work:
+            if (known := self._reached.get((block := work.pop(), key))) is not None:
+                found |= known
+                continue
+            for earlier in self.flow.before[block]:
+                if earlier not in searched:
+                    searched.add(earlier)
+                    writes, is_replaced = self._last_writes(key, earlier, self.flow.blocks[earlier].stop, None)
+                    found.update(writes)
+                    work += [] if is_replaced else [earlier]
+        return self._reached.setdefault((start, key), frozenset(found))
+
+    def _replaces(self, writer: int, key: int, user: int | None) -> bool:
+        """Whether this write hides what the register held before, from a `user` in its block or from other blocks."""
         step = self.steps[writer]
         if step.name == "v_writelane_b32" or sum(bits for each, bits in step.writes if each == key) < ALL_BITS:
             return False
         if key < VGPR or writer not in self._masked:
             return True
         masks = self._writers[EXEC]
-        is_same_mask = bisect.bisect(masks, writer) == bisect.bisect(masks, user)
-        return is_same_mask and writer < user < self.flow.block_at(writer).stop
+        return user is not None and bisect.bisect(masks, writer) == bisect.bisect(masks, user)

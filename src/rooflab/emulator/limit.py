@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 
 # Of all the waves of a launch, which takes some tens of minutes; and of one wave, which takes several minutes.
 MOST_INSTRUCTIONS, MOST_IN_A_WAVE = 2e9, 3e7
-# Work is counted in simple instructions of a few waves, which take about 4 µs. This many lanes double that.
+# Work is counted in simple instructions of a few waves, which take about 8 µs. This many lanes double that.
 _LANES_A_STEP = 8192
-COUNT_AFTER, MOST_IDLE_WORK = 500_000, 4_000_000
+COUNT_AFTER, MOST_IDLE_WORK = 200_000, 1_500_000
 # A launch is counted before it starts if its waves would execute this many instructions even with no loop.
 _COUNT_FIRST_ABOVE = MOST_INSTRUCTIONS / 100
 

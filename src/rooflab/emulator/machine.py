@@ -141,8 +141,11 @@ class Machine:
     def runs_of(self, block: Block) -> Sequence[tuple[int, Callable[[Waves], Any]]]:
         runs = self.dry_run.runs_of(block) if self.dry_run else block.runs
         if self.watched or self.watched_before:
-            everything = [*self.watched_before.items(), *runs, *self.watched.items()]
-            return sorted((each for each in everything if each[0] in block.indices), key=lambda each: each[0])
+            before, after = (
+                [(index, hooks[index]) for index in block.indices if index in hooks]
+                for hooks in (self.watched_before, self.watched)
+            )
+            return sorted([*before, *runs, *after], key=lambda each: each[0])
         return runs
 
     def checks(self) -> list[Observer]:

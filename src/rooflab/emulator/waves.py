@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 # Keys of the register file. SGPRs start at 0. A lane's scratch memory is a register for each dword.
 VCC, TTMP, M0, NULL, EXEC, SCC, MODE, WAITS = 106, 108, 124, 125, 126, 128, 129, 130
 VGPR, AGPR, SCRATCH = 256, 512, 1024
-# A dry run keeps what it knows of a wave in registers too, so that it parts and rejoins with them: the guess that the
-# wave is in, the doubt that follows, the iterations until its prefetched values are fresh, and overflowed bits.
-GUESS, DOUBT, STALE, LOST = 131, 132, 133, 2**24
+# A dry run keeps two things in registers, so that they part and rejoin with the waves: the iterations until prefetched
+# values are fresh again after a jump, and in LOST + k, the bits by which register k has overflowed.
+STALE, LOST = 131, 2**24
 ALL_BITS = 0xFFFFFFFF
 
 

@@ -24,6 +24,8 @@ _SECTOR, LINE = 64, 128
 # More than a round of workgroups on one XCD, so that the second round shows what the first left in L2.
 _NEIGHBOURS = 512
 _LONGEST_PERIOD = 16
+# These stand for a tensor's address: where the addresses are unknown, and where they come from a table of pointers.
+_ANY_ARGUMENT, _NO_ARGUMENT = 0, 1
 
 
 class _Probe(Observer):
@@ -136,8 +138,8 @@ def work_of(
             stream = keys.setdefault((instruction.place, None, "store" in instruction.name), len(keys))
             accesses[index] = Access(moved, moved / LINE, stream=stream)
         elif moved:
-            # Where the addresses depend on data, so may the tensor: it has the address 0.
-            key = instruction.place, tensor.address if tensor else 0, each.write_bytes > 0
+            address = tensor.address if tensor else _NO_ARGUMENT if each.lines else _ANY_ARGUMENT
+            key = instruction.place, address, each.write_bytes > 0
             streams[index] = keys.setdefault(key, len(keys))
             accesses[index] = Access(moved, min(each.lines.get(LINE, moved / LINE), moved), stream=streams[index])
         else:
@@ -147,7 +149,7 @@ def work_of(
         if moved:
             asked[index] = moved * each.executions / count
     sizes: dict[int | None, float] = {each.address: each.nbytes for each in tensors.values()}
-    sizes[0] = max(sizes.values(), default=0)
+    sizes |= {_ANY_ARGUMENT: sum(sizes.values()), _NO_ARGUMENT: math.inf}
     lanes = min(count, dispatch.resident) * dispatch.warps * architecture.wave_size
     sizes[None] = program.metadata.get("private_segment_fixed_size", 0) * lanes
     budget, neighbours = sum(len(run) for run, _ in path), range(0, count, xcds)[:_NEIGHBOURS]

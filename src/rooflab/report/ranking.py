@@ -21,13 +21,13 @@ _COLUMNS = {
 class Ranking:
     """`calls` has how often each launch would run: of an autotuner's configurations, only the fastest does.
 
-    `kernels` has a record for each kernel on each GPU that has a prediction, slowest first. `unpredicted` names, by
-    GPU, the kernels with a launch that has none.
+    `kernels` has a record for each kernel on each GPU that has a prediction, slowest first. `unpredicted` has, by
+    GPU, the kernels with a launch that has none, and the reasons that are known.
     """
 
     calls: list[int]
     kernels: list[dict[str, Any]]
-    unpredicted: dict[str, set[str]]
+    unpredicted: dict[str, dict[str, list[str]]]
 
 
 def rounded(value: float | None, digits: int = 3) -> float | None:
@@ -83,22 +83,28 @@ def _kernel(contests: Sequence[Sequence[Entry]]) -> dict[str, Any]:
 
 def rank(entries: Sequence[Entry]) -> Ranking:
     calls, kernels = [0] * len(entries), defaultdict(list)
-    unpredicted = defaultdict(set)
+    unpredicted: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for numbers in _contests(entries):
-        best = entries[numbers[0]]
-        calls[numbers[0]] = best["calls"]
-        if best["predicted_us"] is not None:
-            kernels[best["gpu"], best["kernel"], best["file"]].append([entries[number] for number in numbers])
+        contest = [entries[number] for number in numbers]
+        best, calls[numbers[0]] = contest[0], contest[0]["calls"]
+        # A configuration whose work is a guess could be the fastest, so the others are not ranked either.
+        reasons = [note for entry in contest if entry["predicted_us"] is None for note in entry["predicted_notes"]]
+        if best["predicted_us"] is not None and not reasons:
+            kernels[best["gpu"], best["kernel"], best["file"]].append(contest)
         else:
-            unpredicted[best["gpu"]].add(best["kernel"])
+            unpredicted[best["gpu"]][best["kernel"]] += reasons[:1]
     gpus = list(dict.fromkeys(entry["gpu"] for entry in entries))
     records = sorted(map(_kernel, kernels.values()), key=lambda each: (gpus.index(each["gpu"]), -each["predicted_us"]))
     return Ranking(calls, records, unpredicted)
 
 
 def ranking_tables(ranking: Ranking) -> Iterator[Table]:
-    for gpu in dict.fromkeys(kernel["gpu"] for kernel in ranking.kernels):
+    for gpu in dict.fromkeys([*(kernel["gpu"] for kernel in ranking.kernels), *ranking.unpredicted]):
         kernels = [kernel for kernel in ranking.kernels if kernel["gpu"] == gpu]
+        missing = ranking.unpredicted.get(gpu, {})
+        reasons = list(dict.fromkeys(reason for each in missing.values() for reason in each[:1]))
+        if not kernels and not reasons:
+            continue
         total = sum(kernel["predicted_us"] for kernel in kernels)
         rows = [
             kernel
@@ -113,9 +119,9 @@ def ranking_tables(ranking: Ranking) -> Iterator[Table]:
             for kernel in kernels
         ]
         notes = list(dict.fromkeys(note for kernel in kernels for note in kernel["predicted_notes"]))
-        if missing := ranking.unpredicted.get(gpu):
+        if missing:
             notes.append(f"Launches of {', '.join(sorted(missing))} have no prediction, and are left out.")
-        yield Table(rows, _COLUMNS, f"Time on the {gpu} over all calls, modelled", notes)
+        yield Table(rows, _COLUMNS, f"Time on the {gpu} over all calls, modelled", [*notes, *reasons])
 
 
 def config_blocks(ranking: Ranking) -> Iterator[Blocks]:

@@ -169,9 +169,18 @@ def handed_on(x, y, given):
         tl.store(y + me * 128 + offsets, tl.load(x + (me + 1) * 128 + offsets, cache_modifier=".cv"))
 
 
+@triton.jit
+def exchanging_until_settled(x, y, given):
+    if tl.load(given) > 0:
+        held = tl.load(given + tl.arange(0, 512))
+        while tl.max(held) > 0:
+            taken = tl.atomic_add(given + 999 - tl.arange(0, 512) % 4, held, held > 0, sem="relaxed")
+            held = tl.where((held > 0) & (taken > held), taken, 0)
+
+
 RIGHT = [
     up_to_a_length, leaving_past_a_length, looping_to_a_length, where_valid, one_owner, scatter, under_a_lock,
-    last_one_sums, handed_on,
+    last_one_sums, handed_on, exchanging_until_settled,
 ]  # fmt: skip
 
 

@@ -198,3 +198,26 @@ def counting(counts, y):
 def test_a_known_tensor_is_never_written_and_is_unknown_once_the_kernel_writes_it(dry):
     found = dry(counting[(1,)], integers([0, 0, 5000]), unknown(10))
     assert not found.errors and found.kinds == {"unknown"}
+
+
+def test_a_decode_whose_table_is_unknown_still_has_the_floor_of_its_keys_and_values(dry, arch):
+    found = decode(dry, unknown(16, 512, dtype=torch.int32), [8192] * 16, 16, 16, 1)
+    moved = 16 * 8192 * 2 * 2 * 64 * 2
+    assert found.floor_us >= moved / example_gpu(arch).bandwidth_gb_s / 1e3 and found.kinds == {"unknown"}
+
+
+@triton.jit
+def integer_product(a, b, c, K):
+    m, k, total = tl.program_id(0) * 64 + tl.arange(0, 64), tl.arange(0, 64), tl.zeros((64, 64), tl.int32)
+    for start in range(0, K, 64):
+        left, right = tl.load(a + m[:, None] * K + start + k), tl.load(b + k[None, :] * K + (start + k)[:, None])
+        total = tl.dot(left, right, total, out_dtype=tl.int32)
+    tl.store(c + m[:, None] * 64 + k, total)
+
+
+def test_known_values_that_are_only_data_change_nothing(dry):
+    a, b = (torch.randint(9, (n, 2**14), generator=torch.Generator().manual_seed(n)).char() for n in (128, 64))
+    out = unknown(128, 64, dtype=torch.int32)
+    known, hidden = (dry(integer_product[(2,)], *each, out, 2**14) for each in [(a, b), (a.to("meta"), b.to("meta"))])
+    assert known.counters == hidden.counters and known.unchecked == () and not known.errors
+    assert known.predicted_us == pytest.approx(hidden.predicted_us, rel=0.01)

@@ -49,3 +49,15 @@ def triangle(x, n):
 def test_an_inner_loop_that_grows_is_not_counted_as_it_began(dry):
     found = dry(triangle[(1,)], unknown(3000, 64), 3000, num_warps=1)
     assert found.counters["write_bytes"] == pytest.approx(3000 * 2999 / 2 * 128, rel=0.1) and not found.errors
+
+
+@triton.jit
+def now_and_then(x, y, n):
+    for i in range(n):
+        tl.store(x + i * 64 + tl.arange(0, 64), 0.0)
+        if i % 1000 == 0:
+            tl.store(y + i // 1000 * 64 + tl.arange(0, 64), 0.0)
+
+
+def test_a_branch_that_skipped_iterations_may_take_is_listed(dry):
+    assert dry(now_and_then[(1,)], unknown(50_000, 64), unknown(50, 64), 50_000, num_warps=1).kinds == {"sampled"}

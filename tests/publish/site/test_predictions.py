@@ -24,7 +24,8 @@ def test_every_gpu_that_the_model_covers_has_every_kernel(stored):
     assert {(row["gpu"], row["kernel"]) for row in stored.rows} == wanted
     text = gpu_page(find_gpu("rx9070xt"), [], {}, stored)["rx9070xt.md"].decode()
     for row in (row for row in stored.rows if row["gpu"] == "rx9070xt"):
-        assert f"| {row['kernel']} | {format_value(row['predicted_us'])} |" in text
+        time = row.get("predicted_us")
+        assert (f"| {row['kernel']} | {format_value(time)} |" if time else f"no time for {row['kernel']}") in text
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Literal, NoReturn
 
 from rooflab.emulator.code import Block
 from rooflab.emulator.dataflow import Dataflow
-from rooflab.emulator.dry.guesses import Coverage, Guesses
+from rooflab.emulator.dry.coverage import Coverage
+from rooflab.emulator.dry.guesses import Guesses
 from rooflab.emulator.dry.unknowns import Run, tracking
 from rooflab.emulator.dry.wraps import Wraps, carrying
 from rooflab.emulator.events import Access, Observer, Stopped
@@ -24,8 +25,10 @@ Scope = Literal["all", "addresses", "scalars"]
 
 # Work is counted in operations on one lane, which take about a nanosecond. Starting a pass or an instruction costs
 # as much as many lanes do, and an access makes several operations on each of its lanes.
-LANES_A_PASS, LANES_A_STEP, _OPERATIONS_AN_ACCESS = 1_000_000, 12_000, 6
-MOST_WORK = 1_000_000 * LANES_A_STEP
+LANES_A_PASS, LANES_A_STEP, _OPERATIONS_AN_ACCESS = 1_000_000, 16_000, 4
+# Turning to other waves copies their registers.
+_STEPS_A_SWITCH, _OPERATIONS_A_SWITCH = 20, 4
+MOST_WORK = 800_000 * LANES_A_STEP
 
 
 class DryRun(Observer):
@@ -54,6 +57,7 @@ class DryRun(Observer):
         self.executed, self.ran = 0, set[int]()
         self.on_steps, self.on_lanes = LANES_A_PASS, 0
         self.endless: int | None = None  # a branch of a loop that is certain never to end
+        self._members = 0  # the waves that ran last
         self._watch = LoopWatch(machine.code.flow)
         self._runs: dict[Block, list] = machine.code.memo.setdefault(f"dry runs {scope} {bool(wraps)}", {})
         machine.dry_run = self
@@ -69,6 +73,10 @@ class DryRun(Observer):
     def block(self, waves: Waves, block: Block) -> None:
         self.guesses.arrive(waves, block.start, is_branch=True)
         self.executed += len(block.steps)
+        if waves.members != self._members:
+            self._members = waves.members
+            self.on_steps += _STEPS_A_SWITCH * LANES_A_STEP
+            self.on_lanes += _OPERATIONS_A_SWITCH * waves.size * (self.scope != "scalars")
         if block.start not in self.ran:
             self.ran.update(block.indices)
         self.on_steps += LANES_A_STEP * (block.cost if self.scope == "all" else len(self.runs_of(block)) + 2)

@@ -2,17 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rooflab.emulator.counters import Guess
 from rooflab.emulator.dataflow import Dataflow, writes_exec
+from rooflab.emulator.dry.coverage import Coverage, Sides
 from rooflab.emulator.dry.regions import Region
 from rooflab.emulator.dry.rejoining import forget_results
 from rooflab.emulator.findings import Doubt
 from rooflab.emulator.operands import Step
-from rooflab.emulator.waves import ALL_BITS, DOUBT, GUESS, ZERO, Subset, Waves, select, uniform
+from rooflab.emulator.waves import Subset, Waves
 from rooflab.isa.control_flow import ControlFlow, Loop
 
 if TYPE_CHECKING:
@@ -21,39 +23,23 @@ if TYPE_CHECKING:
 ASSUMED_ITERATIONS = 8
 # How many blocks ahead to look for where a side of a branch leads.
 _LOOK_AHEAD = 4
+# For keeping the registers and comparing them afterwards, in operations on one lane.
+_WORK_A_GUESS = 300_000
 
-Sides = tuple[frozenset[int], frozenset[int]]
 
+@dataclass(eq=False)
+class _Open:
+    """A guess whose paths the waves `members` have yet to rejoin, and the `registers` of those `who` made it."""
 
-class Coverage:
-    """Which sides of the guesses the passes of a dry run have taken. A later pass takes those that are left."""
-
-    def __init__(self) -> None:
-        self._taken: set[tuple[int, int]] = set()
-        self._accesses: dict[tuple[int, int], frozenset[int]] = {}
-        self._wanted: set[tuple[int, int]] = set()
-
-    def choose(self, index: int, sides: Sides, usual: int, accesses: frozenset[int]) -> int:
-        """Side 0 or 1: one that is wanted, else one that leads to a guess with a wanted side, else the usual one."""
-        wanted = [side for side in (0, 1) if (index, side) in self._wanted]
-        leading = [side for side in (0, 1) if any(other in sides[side] - sides[1 - side] for other, _ in self._wanted)]
-        side = [*wanted, *leading, usual][0]
-        if (index, side) not in self._taken:
-            self._taken.add((index, side))
-            self._accesses[index, 1 - side] = accesses & sides[1 - side] - sides[side]
-        return side
-
-    def plan(self) -> bool:
-        """Makes the next pass take the sides with accesses that none has taken. False if there are none."""
-        self._wanted = {side for side, accesses in self._accesses.items() if accesses and side not in self._taken}
-        return bool(self._wanted)
-
-    def left_out(self) -> list[int]:
-        return sorted({index for side in self._accesses.keys() - self._taken for index in self._accesses[side]})
+    region: Region
+    members: int
+    doubt: Doubt
+    who: Subset
+    registers: dict[int, np.ndarray]
 
 
 class Guesses:
-    """Each wave's GUESS register names the outermost guess that it is in, and DOUBT what that means for a fault.
+    """Keeps the machine's `doubt` that of the guesses which the running waves are in.
 
     The tracking of unknown values fills three sets of instructions. `selective` test an index against an unknown value,
     such as a length. `lane_loads` load another unknown value in each lane. `masked_offsets` choose a buffer's offsets
@@ -68,9 +54,9 @@ class Guesses:
         self._destinations: dict[int, list[int]] = {}
         self._sides: dict[int, tuple[Sides, int]] = {}
         self._regions: dict[int, Region] = {}
-        # By guess: the registers before it. And the instructions that a guessed mask ran with no lane on.
-        self._before: dict[int, tuple[Subset, dict[int, np.ndarray]]] = {}
-        self._lanes_off: set[int] = set()
+        self._open: list[_Open] = []
+        self._doubted = 0  # waves, as bits
+        self._lanes_off: set[int] = set()  # the instructions that a guessed mask ran with no lane on
         self._guarded: set[int] = set()
         self.lane_loads: set[int] = set()
         self.selective: set[int] = set()
@@ -80,17 +66,10 @@ class Guesses:
 
     def arrive(self, waves: Waves, index: int, is_branch: bool) -> None:
         """Ends the guesses that rejoin here: a branch's before this instruction, and a mask's after it."""
-        file = waves.registers
-        if file[GUESS] is not ZERO:
-            for number in np.unique(file[GUESS]).tolist():
-                region = self._regions.get(number - 1)
-                if region and (region.end, region.is_branch) == (index, is_branch):
-                    self._forget_results(waves, region)
-                    ending = file[GUESS] == number
-                    file[GUESS], file[DOUBT] = select(ending, ZERO, file[GUESS]), select(ending, ZERO, file[DOUBT])
-            if not file[GUESS].any():
-                file[GUESS] = file[DOUBT] = ZERO
-        self._machine.doubt = Doubt.NONE if file[DOUBT] is ZERO else Doubt(int(file[DOUBT].max()))
+        for each in self._around(waves):
+            if (each.region.end, each.region.is_branch) == (index, is_branch):
+                self._close(waves, each)
+        self._update_doubt(waves)
 
     def branch(self, waves: Waves, step: Step) -> Any:
         """The instruction that each wave goes to next."""
@@ -123,6 +102,8 @@ class Guesses:
 
     def mask(self, waves: Waves, step: Step) -> bool:
         """Whether the lanes for which a new EXEC mask is unknown stay on."""
+        if self._dry.scope == "scalars" and not Region.of(self._code, step.index).steers:
+            return True  # Every mask is unknown there, and the program's path does not depend on this one.
         region = self._enter(waves, step)
         if region.loop:
             return self._repeats(waves, region)
@@ -144,8 +125,11 @@ class Guesses:
 
     def doubt_the_rest(self, waves: Waves) -> None:
         """For waves whose registers have been guessed at: nothing that they do from here on is certain."""
-        waves.registers[GUESS] = uniform(ALL_BITS)
-        self._raise_doubt(waves, Doubt.UNKNOWN)
+        self._doubted |= waves.members
+        self._update_doubt(waves)
+
+    def any_in(self, loop: Loop) -> bool:
+        return any(loop in self._code.flow.loops_around(index) for index in self._regions)
 
     def made(self) -> Iterator[Guess]:
         """Those that the amount of work depends on."""
@@ -157,25 +141,36 @@ class Guesses:
         for index in sorted(self._guarded):
             yield Guess(self._machine.place(index), False, frozenset([index]))
 
-    def _forget_results(self, waves: Waves, region: Region) -> None:
-        before = self._before.get(region.index)
-        if before and waves.members & ~before[0].members:
-            before = None  # Other waves have joined these, whose registers were not kept.
-        ran = self._dry.ran - self._lanes_off if before else frozenset()
-        forget_results(waves, before, region.instructions - ran, region.same_either_way)
-        if region.writes_lds:
-            waves.batch.lds.forget()
+    def _around(self, waves: Waves) -> list[_Open]:
+        return [each for each in self._open if each.members & waves.members]
+
+    def _update_doubt(self, waves: Waves) -> None:
+        doubts = [each.doubt for each in self._around(waves)]
+        self._machine.doubt = Doubt.UNKNOWN if self._doubted & waves.members else max(doubts, default=Doubt.NONE)
 
     def _enter(self, waves: Waves, step: Step) -> Region:
         region = self._regions[step.index] = Region.of(self._code, step.index)
-        file = waves.registers
-        outer = [self._regions[number - 1] for number in np.unique(file[GUESS]).tolist() if number - 1 in self._regions]
-        if not file[GUESS].all():
-            self._before[step.index] = waves.subset, waves.snapshot()
-        file[GUESS] = select(file[GUESS] == 0, uniform(step.index + 1), file[GUESS])
-        self._raise_doubt(waves, Doubt.UNKNOWN if self._may_protect(region, outer) else Doubt.POSSIBLE)
+        around = self._around(waves)
+        if not any(each.region is region and not waves.members & ~each.members for each in around):
+            doubt = Doubt.UNKNOWN if self._may_protect(region, [each.region for each in around]) else Doubt.POSSIBLE
+            self._open.append(_Open(region, waves.members, doubt, waves.subset, waves.snapshot()))
+            self._update_doubt(waves)
+            self._dry.on_steps += _WORK_A_GUESS
         self.has_polled |= region.polls and not region.retries
         return region
+
+    def _close(self, waves: Waves, guess: _Open) -> None:
+        region = guess.region
+        if waves.members & ~guess.who.members:  # Other waves have joined these, whose registers were not kept.
+            forget_results(waves, None, region.instructions, region.same_either_way)
+        else:
+            not_run = region.instructions - self._dry.ran | region.instructions & self._lanes_off
+            forget_results(waves, (guess.who, guess.registers), not_run, region.same_either_way)
+        if region.writes_lds:
+            waves.batch.lds.forget()
+        guess.members &= ~waves.members
+        if not guess.members:
+            self._open.remove(guess)
 
     def _may_protect(self, region: Region, outer: list[Region]) -> bool:
         """Whether the real values could let the region run, yet keep it from a fault that the guess runs into."""
@@ -183,10 +178,6 @@ class Guesses:
         # A second test of one value asks how large it is, as the tests before an unrolled loop do.
         tests_again = any(region.loads & each.loads and region.comparisons - each.comparisons for each in outer)
         return selects_lanes or tests_again or not self.selective.isdisjoint(region.sources)
-
-    def _raise_doubt(self, waves: Waves, doubt: Doubt) -> None:
-        waves.registers[DOUBT] = np.maximum(waves.registers[DOUBT], uniform(doubt))
-        self._machine.doubt = max(self._machine.doubt, doubt)
 
     def _note(self, region: Region, message: str) -> None:
         if not region.is_arithmetic:
@@ -208,7 +199,9 @@ class Guesses:
         self._note(region, f"a loop's count depends on loaded values, and {ASSUMED_ITERATIONS} iterations were checked")
         if self._count(waves, region.index) % ASSUMED_ITERATIONS == 0:
             return False
-        self._raise_doubt(waves, Doubt.UNKNOWN)
+        for each in self._around(waves):
+            if each.region is region:
+                each.doubt = self._machine.doubt = Doubt.UNKNOWN
         return True
 
     def _leads_to(self, waves: Waves, start: int) -> int:

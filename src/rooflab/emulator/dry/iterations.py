@@ -12,7 +12,9 @@ from rooflab.emulator.dry.loop_flow import follow
 from rooflab.emulator.dry.wraps import advance_lost_bits
 from rooflab.emulator.events import Access
 from rooflab.emulator.operands import Step
-from rooflab.emulator.waves import ALL_BITS, KNOWN, UNKNOWN, ZERO, Subset, Waves, is_program_state, narrowed
+from rooflab.emulator.waves import ALL_BITS, KNOWN, UNKNOWN, ZERO, Subset, Waves, bitset, is_program_state, narrowed
+
+_HASH_FACTOR = 1_000_003
 
 
 class Comparison(NamedTuple):
@@ -49,24 +51,30 @@ Growth = dict[tuple[int, ...], tuple[np.ndarray, np.ndarray] | None]
 
 
 class Periods:
-    """The last two periods of `length` iterations each, as the waves that are still in the loop ran them."""
+    """The last two periods of `length` iterations each, as the waves that are still in the loop ran them.
 
-    def __init__(self, waves: Waves, history: Sequence[Iteration], length: int) -> None:
+    With `only_usual`, it is about the workgroups that took the commonest path in both, if those are at least half.
+    The others, such as those in their last iteration, cannot jump.
+    """
+
+    def __init__(self, waves: Waves, history: Sequence[Iteration], length: int, only_usual: bool) -> None:
         self.waves, self.length = waves, length
         iterations = list(history)[-2 * length - 1 :]
         self._starts = iterations[::length]
         self.tallied = self._starts[1].tallied
         halves = iterations[:length], iterations[length:-1]
-        paths = [[what for each in half for who, what in each.path if self._has(who)] for half in halves]
+        self._included = _on_the_usual_path(waves, halves) if only_usual else np.ones(len(waves.groups), bool)
+        chosen = np.zeros(waves.batch.shape, bool)
+        chosen[waves.where] = self._included[:, None]
+        members = bitset(chosen)
+        paths = [[what for each in half for who, what in each.path if who.members & members] for half in halves]
         self._comparisons = [
-            [one for each in half for one in each.comparisons if self._has(one.who)] for half in halves
+            [one for each in half for one in each.comparisons if one.who.members & members] for half in halves
         ]
-        self.reads = [one for each in halves[1] for one in each.reads if self._has(one.who)]
+        self.reads = [one for each in halves[1] for one in each.reads if one.who.members & members]
+        self.known_loads = frozenset(read.access.instruction for read in self.reads)
         self.steps = [step for block in paths[1] if isinstance(block, Block) for step in block.steps]
         self.are_alike = paths[0] == paths[1] and len(self._comparisons[0]) == len(self._comparisons[1])
-
-    def _has(self, who: Subset) -> bool:
-        return bool(who.members & self.waves.members)
 
     def steady_for(self, ignored: Collection[int]) -> np.ndarray:
         """For each workgroup, how many more periods all comparisons but these will give the same results in."""
@@ -81,12 +89,14 @@ class Periods:
     def _soonest(self, pairs: Sequence[tuple[Comparison, Comparison]]) -> np.ndarray:
         periods = np.full(self.waves.batch.shape[0], math.inf)
         for earlier, later in pairs:
-            groups = later.who.groups
+            both = later.who
             if later.who.members & ~earlier.who.members:
-                periods[groups] = 0
-            else:
-                periods[groups] = np.minimum(periods[groups], _periods_before_change(earlier, later))
-        return periods[self.waves.groups]
+                periods[np.setdiff1d(later.who.groups, earlier.who.groups)] = 0
+                groups, waves = (np.intersect1d(a, b) for a, b in zip(earlier.who[1:], later.who[1:], strict=True))
+                both = Subset(earlier.who.members & later.who.members, groups, waves)
+            if both.members:
+                periods[both.groups] = np.minimum(periods[both.groups], _periods_before_change(earlier, later, both))
+        return np.where(self._included, periods[self.waves.groups], 0)
 
     def values(self, key: int) -> list[np.ndarray]:
         """A register at the start of each period, and now."""
@@ -108,7 +118,8 @@ class Periods:
             is_known = all(is_program_state(key) and last.get(~key, KNOWN) is not UNKNOWN for key in keys)
             if is_known and (changing.intersection(keys) or not is_steady):
                 a, b, c = (_joined(words) for words in zip(*map(self.values, keys), strict=True))
-                growth[keys] = (c, c - b) if (c - b == b - a).all() else None
+                is_even = (c - b == b - a).all((1, 2)) | ~self._included
+                growth[keys] = (c, c - b) if is_even.all() else None
         return growth, bent
 
 
@@ -126,6 +137,19 @@ def advance(waves: Waves, growth: Growth, lost: Collection[int], times: np.ndarr
                 waves.registers[key] = (value >> 32 * word & ALL_BITS).astype(np.uint32)
 
 
+def _on_the_usual_path(waves: Waves, halves: Sequence[Sequence[Iteration]]) -> np.ndarray:
+    """For each workgroup, whether it is among those; or true for all, if they are fewer than half."""
+    hashes, numbers = np.zeros((2, waves.batch.shape[0]), np.int64), dict[Block | bytes, int]()
+    for row, half in zip(hashes, halves, strict=True):
+        for who, what in (entry for each in half for entry in each.path):
+            if who.members & waves.members:
+                row[who.groups] = row[who.groups] * _HASH_FACTOR + numbers.setdefault(what, len(numbers) + 1)
+    earlier, later = hashes[:, waves.groups]
+    values, counts = np.unique(later, return_counts=True)
+    usual = (earlier == later) & (later == values[counts.argmax()])
+    return usual | (2 * usual.sum() < len(usual))
+
+
 def _are_equal(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> bool:
     return bool(((a == b) & (b == c)).all())
 
@@ -134,11 +158,13 @@ def _joined(words: Sequence[np.ndarray]) -> np.ndarray:
     return words[0] if len(words) == 1 else words[1].astype(np.uint64) << 32 | words[0]
 
 
-def _periods_before_change(earlier: Comparison, later: Comparison) -> np.ndarray:
+def _periods_before_change(earlier: Comparison, later: Comparison, who: Subset) -> np.ndarray:
     """For each workgroup: one fewer than could be skipped, so that the iterations around the change really run."""
     if earlier.first is later.first and earlier.second is later.second:
         return np.full(1, math.inf)
-    before, difference = (np.subtract(each.first, each.second, dtype=np.float64) for each in (earlier, later))
-    step = difference - narrowed(before, earlier.who, later.who)
+    before, difference = (
+        narrowed(np.subtract(each.first, each.second, dtype=np.float64), each.who, who) for each in (earlier, later)
+    )
+    step = difference - before
     crossing = -difference / step
     return np.ceil(crossing.min((1, 2), where=(step != 0) & (crossing >= 0), initial=math.inf)) - 2

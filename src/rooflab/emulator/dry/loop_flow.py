@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rooflab.emulator.dataflow import Dataflow, is_conditional, writes_exec
 from rooflab.emulator.operands import Step
 from rooflab.emulator.waves import EXEC, SCRATCH, VGPR
-from rooflab.isa.control_flow import ControlFlow, Loop
+from rooflab.isa.control_flow import Loop
 
 # Where values pass through them, all of LDS counts as one register, and so does scratch memory.
 _LDS, _SCRATCH = -1, -2
@@ -48,6 +48,20 @@ def written_irregularly(dataflow: Dataflow, loop: Loop, ran: Collection[int]) ->
     return {key for index in irregular for key, _ in dataflow.steps[index].writes}
 
 
+def branches_irregularly(steps: Sequence[Step], changing: Collection[int]) -> bool:
+    """Whether a branch tests a value that does not grow evenly, such as `i % 100`. A period cannot foresee its way."""
+    varying, bent = set(changing), set[int]()
+    for step in steps:
+        reads, written = {key for key, _ in step.reads} - {EXEC, EXEC + 1}, {key for key, _ in step.writes}
+        is_linear = step.compared or _LINEAR.fullmatch(step.name) or EXEC in dict(step.reads)
+        varies, is_bent = not varying.isdisjoint(reads), not bent.isdisjoint(reads)
+        if is_conditional(step) and is_bent:
+            return True
+        varying = varying | written if varies else varying - written
+        bent = bent | written if is_bent or (varies and not is_linear) else bent - written
+    return False
+
+
 class Loaded(NamedTuple):
     """What a period does with the known values that it loads from changing addresses. None of them grows evenly.
 
@@ -64,8 +78,13 @@ class Loaded(NamedTuple):
     is_pipelined: bool = False
 
 
-def _spread(steps: Sequence[Step], holding: set[int], origins: Collection[int], periods: int) -> set[int]:
-    """The steps that read a value of `holding` or of the `origins`. It leaves `holding` as the periods do."""
+def _spread(
+    steps: Sequence[Step], holding: set[int], periods: int, known: Collection[int] = (), origins: Collection[int] = ()
+) -> set[int]:
+    """The steps that read a value of `holding`, or one that the `origins` load. It leaves `holding` as the periods do.
+
+    A value passes from an address to what is loaded from it only in the loads whose values are `known`.
+    """
     reached = set()
     for step in list(steps) * periods:
         is_scratch = step.name.startswith("scratch")
@@ -75,58 +94,51 @@ def _spread(steps: Sequence[Step], holding: set[int], origins: Collection[int], 
         for is_reached, writes in flows:
             if is_reached:
                 reached.add(step.index)
-            if is_reached or step.index in origins:
+            is_passed_on = is_reached and (step.index in known or not step.check or is_scratch)
+            if is_passed_on or step.index in origins:
                 holding.update(key for key, _ in writes)
-                holding.update([place] if place and not step.writes else [])
+                if place and not step.writes:
+                    holding.add(place)
             elif step.name != "v_writelane_b32":
                 holding.difference_update(key for key, _ in writes)
     return reached
 
 
-def recurrent(steps: Sequence[Step], keys: Collection[int]) -> set[int]:
+def recurrent(steps: Sequence[Step], keys: Collection[int], known: Collection[int]) -> set[int]:
     """Those of these registers whose values still depend on one of them after a few periods."""
-    _spread(steps, lasting := set(keys), (), _REFRESHING_PERIODS)
+    _spread(steps, lasting := set(keys), _REFRESHING_PERIODS, known)
     return lasting.intersection(keys)
 
 
 @functools.lru_cache(maxsize=64)
 def loaded_values(
-    steps: tuple[Step, ...], changing: frozenset[int], reads: frozenset[int], loop: Loop, flow: ControlFlow
+    steps: tuple[Step, ...], changing: frozenset[int], reads: frozenset[int], loop: Loop, dataflow: Dataflow
 ) -> Loaded:
     """`reads` are a period's loads of known values, and `changing` the registers that differ between periods."""
-    loads = reads and reads & _spread(steps, set(changing), (), 1)
+    loads = reads and reads & _spread(steps, set(changing), 1, reads)
     if not loads:
         return Loaded()
     holding: set[int] = set()
-    reached = _spread(steps, holding, loads, _REFRESHING_PERIODS)
+    reached = _spread(steps, holding, _REFRESHING_PERIODS, reads, loads)
     carried = holding & _carried(steps) | {key for key in changing if key >= SCRATCH and _SCRATCH in holding}
-    accumulated = recurrent(steps, carried)
+    accumulated = recurrent(steps, carried, reads)
 
-    by_index = {step.index: step for step in steps}
-    deciding = (by_index[index] for index in reached)
-    comparisons = frozenset(index for index in reached if by_index[index].compared)
-    steering = {step.index for step in sources(steps * 2, steers)[1]}
-    walks = frozenset(index for index in loads - reached if flow.loop_at(index) is loop)
-    decide_work = (
-        any(is_conditional(step) or writes_exec(step) for step in deciding)
-        or any("_cmp" in by_index[index].name for index in comparisons & steering)
-        or not (loads - walks).isdisjoint(_addressing(steps))
-    )
+    addressing = [step for step in steps if step.index in dataflow.addressing]
+    walks = frozenset(index for index in loads & dataflow.addressing - reached if dataflow.flow.loop_at(index) is loop)
+    is_tested = any(_is_test(step) for step in addressing if step.index in reached)
     prefetched = frozenset(carried - accumulated)
     return Loaded(
-        walks, comparisons, prefetched, frozenset(accumulated), decide_work, bool(prefetched or _LDS in holding)
+        walks,
+        frozenset(step.index for step in steps if step.compared and step.index in reached),
+        prefetched,
+        frozenset(accumulated),
+        decide_work=is_tested or bool(loads & dataflow.addressing - walks),
+        is_pipelined=bool(prefetched) or _LDS in holding,
     )
 
 
-def _addressing(steps: Sequence[Step]) -> set[int]:
-    """The steps whose results reach an address of global memory."""
-    needed, found = set[int](), set[int]()
-    for step in reversed([*steps, *steps]):
-        if any(key in needed for key, _ in step.writes):
-            found.add(step.index)
-            needed = needed - {key for key, _ in step.writes} | {key for key, _ in step.reads}
-        needed.update(step.address)
-    return found
+def _is_test(step: Step) -> bool:
+    return "_cmp" in step.name or is_conditional(step) or writes_exec(step)
 
 
 def _carried(steps: Sequence[Step]) -> set[int]:

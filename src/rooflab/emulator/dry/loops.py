@@ -16,7 +16,15 @@ from rooflab.emulator.code import Block
 from rooflab.emulator.dataflow import is_conditional, writes_exec
 from rooflab.emulator.dry.execution import LANES_A_STEP, DryRun
 from rooflab.emulator.dry.iterations import Comparison, Iteration, Periods, TableRead, advance
-from rooflab.emulator.dry.loop_flow import Loaded, loaded_values, recurrent, sources, steers, written_irregularly
+from rooflab.emulator.dry.loop_flow import (
+    Loaded,
+    branches_irregularly,
+    loaded_values,
+    recurrent,
+    sources,
+    steers,
+    written_irregularly,
+)
 from rooflab.emulator.dry.tables import PREFETCH, Tables
 from rooflab.emulator.events import Access, Observer
 from rooflab.emulator.findings import Doubt
@@ -31,8 +39,8 @@ _SKIP_AFTER = 3000
 _PERIODS = (1, 2, 3, 4, 6, 12)
 # After this many instructions in one loop it is sampled, and after the second number its registers are guessed at.
 _SAMPLE_AFTER, _GUESS_AFTER = 8000, 30_000
-# A loop whose work follows known values is run whole if that takes fewer instructions than this.
-_WHOLE_IF_LOADED = 100_000
+# A loop whose work follows known values is run whole if that takes less work than this, and than half of what is left.
+_WHOLE_IF_LOADED = 250_000 * LANES_A_STEP
 _JUMPS, _JUMPS_IF_LOADED = 4, 16
 
 
@@ -50,8 +58,9 @@ class _Jump(NamedTuple):
 class _Visit:
     """Some waves' stay in a loop. `done` has each workgroup's iterations, and `arrivals` counts those that ran.
 
-    `began` is the pass's count of instructions when the loop was first `watched`. A workgroup makes no jump until it
-    has done its `hold`. Skipped iterations that are `owed` are counted as copies of the next one that runs.
+    `began` is the pass's count of instructions when the loop was first `watched`, and `spent_before` its work before
+    the loop. A workgroup makes no jump until it has done its `hold`. Skipped iterations that are `owed` are counted as
+    copies of the next one that runs.
     """
 
     loop: Loop
@@ -59,8 +68,9 @@ class _Visit:
     group_members: int
     done: np.ndarray
     hold: np.ndarray
+    spent_before: int
     arrivals: int = 0
-    began: int | None = None
+    began: int = 0
     watched: int = 0
     owed: np.ndarray | None = None
     history: deque[Iteration] = field(default_factory=lambda: deque(maxlen=2 * _PERIODS[-1] + 1))
@@ -111,8 +121,8 @@ class Loops(Observer):
         if theirs and not waves.members & ~theirs[0].members:
             theirs[0].members = waves.members
             return theirs[0]
-        counts = np.zeros((2, waves.batch.shape[0]), np.int64)
-        visit = _Visit(loop, waves.members, waves.group_members, *counts)
+        done, hold = np.zeros((2, waves.batch.shape[0]), np.int64)
+        visit = _Visit(loop, waves.members, waves.group_members, done, hold, self._dry.spent)
         self._visits = [*(each for each in self._visits if each not in theirs), visit]
         return visit
 
@@ -134,7 +144,7 @@ class Loops(Observer):
         ]
         if jump := visit.to_copy.pop(visit.arrivals, None):
             if len(visit.history) > 2 * jump.period:
-                self._jump(waves, visit, Periods(waves, visit.history, jump.period), jump)
+                self._jump(waves, visit, Periods(waves, visit.history, jump.period, jump.is_exact), jump)
             return
         is_ahead = all(each.arrivals < visit.arrivals for each in partners)
         if is_ahead and self._dry.executed >= self._skip_after and (jump := self._try_to_jump(waves, visit)):
@@ -148,10 +158,11 @@ class Loops(Observer):
         """Tries each length of period as soon as it has been watched twice."""
         visit.began, visit.watched = visit.began or self._dry.executed, visit.watched + 1
         length, jump = (visit.watched - 1) / 2, None
-        if length >= 1 and self._dry.executed - visit.began > _SAMPLE_AFTER:
-            jump = self._sample(visit, periods := Periods(waves, visit.history, 1))
+        is_long = self._dry.executed - visit.began > _SAMPLE_AFTER or self._spent_in(visit) > self._dry.allowed / 8
+        if length >= 1 and is_long:
+            jump = self._sample(visit, periods := Periods(waves, visit.history, 1, only_usual=False))
         if not jump and length in _PERIODS:
-            jump = self._skip(visit, periods := Periods(waves, visit.history, int(length)))
+            jump = self._skip(visit, periods := Periods(waves, visit.history, int(length), only_usual=True))
         if jump or length == _PERIODS[-1]:
             visit.watched = 1
         if not jump or not jump.times.any():
@@ -159,26 +170,39 @@ class Loops(Observer):
         self._jump(waves, visit, periods, jump)
         return jump
 
+    def _spent_in(self, visit: _Visit) -> int:
+        return self._dry.spent - visit.spent_before
+
+    def _is_affordable(self, visit: _Visit, iterations: float) -> bool:
+        work = self._spent_in(visit) * iterations / visit.arrivals
+        return work < min(_WHOLE_IF_LOADED - self._spent_in(visit), (self._dry.allowed - self._dry.spent) / 2)
+
     def _steps(self, periods: Periods) -> tuple[Step, ...]:
         steps = tuple(step for step in periods.steps if self._dry.executes(step) or step.check or not step.writes)
         self._dry.on_steps += LANES_A_STEP * len(steps)  # Examining them takes about as long as executing them.
         return steps
 
-    def _loaded(self, visit: _Visit, periods: Periods, steps: tuple[Step, ...], changing: frozenset[int]) -> Loaded:
-        reads = frozenset(read.access.instruction for read in periods.reads)
-        return loaded_values(steps, changing, reads, visit.loop, self._flow)
+    def _needed(self, steps: tuple[Step, ...], loaded: Loaded) -> set[int]:
+        """The registers that addresses and branches come from. Loaded data that only passes through LDS is not one."""
+        needed = sources(steps * 2, steers)[0]
+        if loaded.accumulated:
+            addressing = [step for step in steps if step.index in self._dry.dataflow.addressing or step.check]
+            needed -= loaded.accumulated - sources(addressing * 2, steers)[0]
+        return needed
 
     def _skip(self, visit: _Visit, periods: Periods) -> _Jump | None:
         """The jump over the periods that will be like the last, which may be none. None if it has another period."""
         if not periods.are_alike:
             return None
         steps, changing = self._steps(periods), periods.changing()
-        loaded = self._loaded(visit, periods, steps, changing)
+        loaded = loaded_values(steps, changing, periods.known_loads, visit.loop, self._dry.dataflow)
         times = periods.steady_for(loaded.comparisons)
         if (times == math.inf).any():
             self._stop_if_endless(visit, periods, steps)
-        times[times == math.inf] = 0 if (times < math.inf).any() else math.nan
-        if loaded.decide_work or np.isnan(times).any():
+            if times[times < math.inf].max(initial=0) < 1:
+                return None
+            times[times == math.inf] = 0
+        if loaded.decide_work:
             return None
         if times.max() < 1:
             is_rotating = any(step.name.startswith("s_cselect") for step in periods.steps)
@@ -188,25 +212,27 @@ class Loops(Observer):
         uneven -= loaded.prefetched
         if uneven and (loaded.walks or periods.length == _PERIODS[-1]):
             # What is computed afresh from the others, only ahead of its use, recovers as a prefetched value does.
-            ahead = uneven - recurrent(steps, uneven)
+            ahead = uneven - recurrent(steps, uneven, periods.known_loads)
             loaded = loaded._replace(
                 prefetched=loaded.prefetched | ahead, is_pipelined=loaded.is_pipelined or bool(ahead)
             )
         lost = uneven - loaded.prefetched | loaded.accumulated
         if lost - loaded.accumulated and periods.length != _PERIODS[-1]:
             return None
-        if lost and not lost.isdisjoint(sources(steps * 2, steers)[0]):
-            if self._dry.executed - (visit.began or 0) < _GUESS_AFTER:
+        if lost and not lost.isdisjoint(self._needed(steps, loaded)):
+            if self._dry.executed - visit.began < _GUESS_AFTER:
                 return None
             self._sampled(visit, "this loop's iterations were skipped, and what they compute is unknown")
+        not_run = set(self._flow.instructions_of(visit.loop)).difference(step.index for step in periods.steps)
+        if not not_run.isdisjoint(self._dry.dataflow.accesses) and branches_irregularly(steps, changing):
+            self._sampled(visit, "this loop's iterations were skipped, though a branch may go another way in some")
         most = np.maximum(visit.done[periods.waves.groups] // periods.length, 4) if self._may_wrap else times
         return _Jump(periods.length, self._limited(visit, periods, loaded, times, most), True, lost, loaded)
 
     def _sample(self, visit: _Visit, periods: Periods) -> _Jump | None:
         """A jump over part of the way to the loop's end."""
         steps, changing, done = self._steps(periods), periods.changing(), visit.done[periods.waves.groups]
-        loaded, spent = self._loaded(visit, periods, steps, changing), self._dry.executed
-        spent -= visit.began or 0
+        loaded = loaded_values(steps, changing, periods.known_loads, visit.loop, self._dry.dataflow)
 
         def leaves(step: Step) -> bool:
             return is_conditional(step) and not visit.loop.exits.isdisjoint(
@@ -217,14 +243,14 @@ class Loops(Observer):
         left = periods.left_by(deciding - loaded.comparisons)
         steady = math.inf if loaded.decide_work else periods.steady_for(loaded.comparisons)
         left[(left == math.inf) | (left + done < 16) | ((left / 16 <= steady) & (steady < math.inf))] = 0
-        if left.max() < 1 or (loaded.decide_work and spent * (1 + left.max() / visit.arrivals) < _WHOLE_IF_LOADED):
+        if left.max() < 1 or (loaded.decide_work and self._is_affordable(visit, left.max())):
             return None
-        (growth, bent), needed = periods.growth(steps, changing, is_steady=False), sources(steps * 2, steers)[0]
+        (growth, bent), needed = periods.growth(steps, changing, is_steady=False), self._needed(steps, loaded)
         uneven = {key for keys, grown in growth.items() for key in keys if grown is None} | loaded.accumulated
         irregular = written_irregularly(self._dry.dataflow, visit.loop, {step.index for step in periods.steps})
         doubtful = (bent | irregular) & {key for keys in growth for key in keys}
         uneven, doubtful = uneven - loaded.prefetched, doubtful - loaded.prefetched
-        if uneven & needed or (doubtful & needed and spent < _GUESS_AFTER):
+        if uneven & needed or (doubtful & needed and self._dry.executed - visit.began < _GUESS_AFTER):
             return None
         if doubtful & needed:
             self._dry.guesses.doubt_the_rest(periods.waves)
@@ -279,7 +305,8 @@ class Loops(Observer):
         needed, deciding = sources(steps * 2, lambda step: is_conditional(step) and step.name != "s_cbranch_execz")
         if any(step.unit != "scalar" or "exec" in step.name for step in deciding):
             needed, deciding = sources(steps * 2, lambda step: is_conditional(step) or writes_exec(step))
-        if periods.waves.unknown(list(needed)) or any(step.unit in ("memory", "lds") for step in deciding):
+        is_loaded = any(step.unit in ("memory", "lds") for step in deciding)
+        if is_loaded or periods.waves.unknown(list(needed)) or self._dry.guesses.any_in(visit.loop):
             return
         is_stuck = np.ones(len(periods.waves.groups), bool)
         for key in needed:

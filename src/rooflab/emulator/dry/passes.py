@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from rooflab.emulator.dry import sampling
+from rooflab.emulator.dry.coverage import Coverage
 from rooflab.emulator.dry.execution import DryRun
-from rooflab.emulator.dry.guesses import Coverage
 from rooflab.emulator.dry.loops import Loops
 from rooflab.emulator.dry.survey import Survey, survey
 from rooflab.emulator.dry.wraps import Wraps, may_wrap_inside

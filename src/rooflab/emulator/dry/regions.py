@@ -9,12 +9,14 @@ from rooflab.emulator.dry.rejoining import same_on_every_path
 
 # For telling which side of a branch does more: what an access counts as, and how often a loop is taken to repeat.
 _ACCESS_INSTRUCTIONS, _REPEATS = 16, 8
+# A kernel may have thousands of masks, so each is followed back only this far.
+_MOST_SOURCES = 200
 
 
 class Region:
     """`end` is the instruction at which the paths have rejoined, or None if they never do.
 
-    `sources` are the instructions that the condition comes from. `loop` is the loop that it can end, if any.
+    `loop` is the loop that it can end, if any.
     """
 
     def __init__(self, code: Code, index: int) -> None:
@@ -24,7 +26,6 @@ class Region:
         self._starts = flow.after[flow.block_at(index).start] if self.is_branch else (index + 1,)
         self.end = self._end_of_branch() if self.is_branch else self._dataflow.end_of_mask(index)
         self.instructions = frozenset(flow.reachable(self._starts, self.end))
-        self.sources = self._dataflow.sources(self._dataflow.uses(index), past_loads=False) | {index}
         self.loop = flow.loop_at(index) if index in self.instructions else None
 
     @classmethod
@@ -34,6 +35,14 @@ class Region:
             regions[index] = cls(code, index)
         return regions[index]
 
+    @functools.cached_property
+    def sources(self) -> set[int]:
+        """The instructions that the condition comes from."""
+        return self._sources_of(self.index) | {self.index}
+
+    def _sources_of(self, index: int) -> set[int]:
+        return self._dataflow.sources(self._dataflow.uses(index), past_loads=False, most=_MOST_SOURCES)
+
     def _end_of_branch(self) -> int | None:
         """The compiler often joins both sides and at once parts them again by a flag. The region goes on past that."""
         flow, steps = self._code.flow, self._dataflow.steps
@@ -42,8 +51,7 @@ class Region:
             block = flow.blocks[end]
             if not is_conditional(steps[block[-1]]) or any(steps[each].unit in ("memory", "lds") for each in block):
                 break
-            deciding = self._dataflow.sources(self._dataflow.uses(block[-1]))
-            if deciding.isdisjoint(flow.reachable(self._starts, end)):
+            if self._sources_of(block[-1]).isdisjoint(flow.reachable(self._starts, end)):
                 break
             end = flow.post_dominator(end)
         return end
@@ -91,13 +99,16 @@ class Region:
         return self.polls and bool(accesses) and all(self._dataflow.steps[index].coherent for index in accesses)
 
     @functools.cached_property
+    def steers(self) -> bool:
+        """Whether it has a branch or a mask, or computes what one depends on."""
+        return not self.instructions.isdisjoint(self._dataflow.steering)
+
+    @functools.cached_property
     def is_arithmetic(self) -> bool:
         """Whether it has no access, matrix instruction or loop, like a rescaling or the cases of a math function."""
-        steps, loops = self._dataflow.steps, self._code.flow.loops
-        return not any(
-            index in self._dataflow.accesses or index in loops or steps[index].unit == "matrix"
-            for index in self.instructions
-        )
+        has_matrix = any(self._dataflow.steps[index].unit == "matrix" for index in self.instructions)
+        has_loop = not self.instructions.isdisjoint(self._code.flow.loops)
+        return not has_matrix and not has_loop and self.instructions.isdisjoint(self._dataflow.accesses)
 
     @functools.cached_property
     def writes_lds(self) -> bool:

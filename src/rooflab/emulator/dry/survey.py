@@ -139,8 +139,11 @@ def survey(program: Program, memory: Memory, dispatch: Dispatch, first: np.ndarr
         return Survey(findings, spread.ids, spread)
 
     screened, extreme = _screen(program, memory, dispatch, first)
-    if len(ids := np.setdiff1d(extreme[:size], spread.ids if spread else [])):
-        check(ids, _SCALAR_BUDGET)
+    if spread:
+        if len(ids := np.setdiff1d(extreme[:size], spread.ids)):
+            check(ids, max(_SCALAR_BUDGET, spent))
+    elif on_lanes > BUDGET / 2:  # With fewer lanes it may fit.
+        check(np.union1d(extreme[: size // 8], next(sampling.spread(count, size // 8 or 1))).astype(np.int64), BUDGET)
     checked = Sizes.joined(sizes).ids if sizes else np.zeros(0, np.int64)
     # The scalar instructions show the loops of every program, and the lanes show the masks of a few.
     lengths = Sizes.joined(screened) if screened else None

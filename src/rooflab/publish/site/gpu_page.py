@@ -134,9 +134,11 @@ def _predictions(gpu: Gpu, run: Result | None) -> str:
     )
     wider = [row["kernel"] for row in rows if (row.get("predicted_high_us") or 0) > 1.1 * SPREAD * row["predicted_us"]]
     doubt = f"The range is wider for {', '.join(wider)}: no published time checks the model on such code for this GPU."
+    untimed = [row["kernel"] for row in run.rows if row["gpu"] == gpu.id and not row.get("predicted_us")]
+    absence = f"There is no time for {', '.join(untimed)}, whose work depends on the values of its inputs."
     return page(
         lead,
-        table(Table(rows, _PREDICTED, notes=[doubt] if wider else [])),
+        table(Table(rows, _PREDICTED, notes=[doubt] * bool(wider) + [absence] * bool(untimed))),
         f"For another size: `rooflab inspect matmul --gpu {gpu.id} --size M=512,N=4096,K=4096`.",
     )
 
