@@ -1,6 +1,7 @@
 import pytest
 
-from rooflab.report.table import Report, Table, outcome_of
+from rooflab.report.table import Report, Table
+from rooflab.verdict import Entry, decide
 
 
 def test_numbers_align_right_and_unknown_is_a_dash():
@@ -27,7 +28,7 @@ def test_a_reports_fields_read_as_attributes_and_items():
     ("failed", "missing", "outcome"), [(0, 0, "passed"), (1, 0, "failed"), (1, 1, "failed"), (0, 1, "incomplete")]
 )
 def test_only_a_whole_clean_check_is_ok(failed, missing, outcome):
-    report = Report({}, [], outcome_of(failed, missing))
+    report = Report({}, [], decide([Entry.of("stage", failed), Entry.of("stage", unchecked=missing)]))
     assert (report.data, report.ok) == ({"outcome": outcome}, outcome == "passed")
 
 
