@@ -1,5 +1,10 @@
 """Triton's own autotuner runs, and its configurations are compared as closely as their arithmetic allows."""
 
+import copy
+import ctypes
+import io
+import pickle
+
 import pytest
 import torch
 import triton
@@ -15,7 +20,7 @@ def over(n):
 
 
 def randn(*shape, dtype=torch.float32):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(0), device="cuda").to(dtype)
+    return torch.randn(*shape, generator=torch.Generator("cuda").manual_seed(0), device="cuda").to(dtype)
 
 
 @triton.jit
@@ -73,6 +78,7 @@ def test_another_size_with_the_same_key_is_compared_too(emulate, rules):
             assert torch.equal(y, 2 * x)
 
     assert emulate(sizes, 512, 256).passed and rules(emulate(sizes, 512, 384)) == {"configs-disagree"}
+    assert rules(emulate(sizes, *range(256, 4096, 256), 384)) == {"configs-disagree"}
 
 
 def test_a_configuration_that_the_tuner_skips_is_only_named(command):
@@ -202,3 +208,47 @@ def test_an_output_behind_a_table_of_pointers_is_compared(emulate, rules):
         tuned(fill_through)[(1,)](torch.tensor([y.data_ptr()], device="cuda"))
 
     assert rules(emulate(launch)) == {"configs-disagree"}
+
+
+@triton.jit
+def squares(x, out, n, BLOCK: tl.constexpr):
+    sums = tl.zeros([BLOCK], tl.float32)
+    for step in range(n // BLOCK):
+        values = tl.load(x + tl.program_id(0) * n + step * BLOCK + tl.arange(0, BLOCK))
+        sums += (values * values).to(tl.float32)
+    tl.store(out + tl.program_id(0), tl.sum(sums))
+
+
+@pytest.mark.parametrize(("n", "agrees"), [(256, True), (4096, True), (4160, False)])
+def test_terms_that_are_rounded_alike_do_not_excuse_a_dropped_remainder(emulate, n, agrees):
+    def launch():
+        tuned(squares, (64, 256))[(4,)](randn(4, n, dtype=torch.bfloat16), out := torch.empty(4, device="cuda"), n)
+        return out
+
+    assert emulate(launch).passed == agrees
+
+
+@triton.jit
+def with_statistic(x, y, last, BLOCK: tl.constexpr):
+    for start in range(0, 256, BLOCK):
+        values = tl.load(x + start + tl.arange(0, BLOCK))
+        tl.store(y + start + tl.arange(0, BLOCK), values)
+        tl.store(last, tl.sum(values))
+
+
+EXPORTS = {
+    "save": lambda tensor: torch.save({"state": tensor}, io.BytesIO()),
+    "pickle": pickle.dumps,
+    "address": lambda tensor: ctypes.string_at((host := tensor.cpu()).data_ptr(), host.nbytes),
+    "deepcopy": lambda tensor: copy.deepcopy(tensor).tolist(),
+}
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_a_difference_that_is_saved_or_copied_is_no_scratch_space(emulate, rules, export):
+    def launch(exports_it):
+        y, last = torch.empty(256, device="cuda"), torch.empty(1, device="cuda")
+        tuned(with_statistic)[(1,)](randn(256), y, last)
+        EXPORTS[export](last if exports_it else y)
+
+    assert emulate(launch, False).passed and rules(emulate(launch, True)) == {"configs-disagree"}

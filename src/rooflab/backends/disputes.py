@@ -117,7 +117,7 @@ class Disputes(Watcher):
 
     def operator(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         name = func._opname
-        if not self._open or func.is_view or name.startswith("new_") or name.endswith("_like"):
+        if not self._open or func.is_view or name == "set_" or name.startswith("new_") or name.endswith("_like"):
             return func(*args, **kwargs)
         if self._is_suspended and name != "zero_":
             return func(*args, **kwargs)

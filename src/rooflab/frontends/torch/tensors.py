@@ -19,7 +19,7 @@ from rooflab.frontends.stand_in import StandIn
 from rooflab.frontends.torch.autocast import autocast
 from rooflab.frontends.torch.cuda import DEVICE
 from rooflab.frontends.torch.operators import Registered
-from rooflab.frontends.torch.sides import Side, Sides, each_tensor, tensors_in
+from rooflab.frontends.torch.sides import Side, Sides, each_tensor, storage_of, tensors_in
 from rooflab.frontends.triton.call import Call
 from rooflab.verdict import Entry
 
@@ -125,7 +125,7 @@ class GpuTensors(TorchFunctionMode):
             "is_cpu": lambda tensor: not on_gpu(tensor),
             "is_meta": lambda tensor: False,
             "get_device": lambda tensor: 0 if on_gpu(tensor) else -1,
-            "data_ptr": lambda tensor: address(tensor) if self._is_reachable(tensor) else tensor.data_ptr(),
+            "data_ptr": lambda tensor: address(tensor) if self._is_reachable(tensor) else self._host_address(tensor),
             "to": self._to,
             "type_as": self._to,
             "cuda": lambda tensor, *args, **kwargs: self._move(tensor, "gpu"),
@@ -146,6 +146,13 @@ class GpuTensors(TorchFunctionMode):
     def adopt(self, value: Any) -> Any:
         """`value` with each of the caller's CPU tensors as this backend holds the GPU's."""
         return value
+
+    def exported(self, storage: Any) -> None:
+        """Its bytes are read past torch's operators, as when they are saved."""
+
+    def _host_address(self, tensor: torch.Tensor) -> int:
+        self.exported(storage_of(tensor))
+        return tensor.data_ptr()
 
     def _is_reachable(self, tensor: torch.Tensor) -> bool:
         return self.sides.on_gpu(tensor) or self.sides.is_pinned(tensor)
@@ -303,6 +310,7 @@ class GpuTensors(TorchFunctionMode):
             return self._run_users(lambda: backward(*args, **kwargs))
 
         def tagged(storage: Any) -> str:
+            self.exported(getattr(storage, "_untyped_storage", storage))
             return str(DEVICE) if tag(storage) == "cpu" and sides.of_storage(storage) != "host" else tag(storage)
 
         def restored(storage: Any, location: str) -> Any:

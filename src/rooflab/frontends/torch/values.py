@@ -79,6 +79,11 @@ class RealTensors(GpuTensors):
                 self.stand_in.refuse("operator", what, "compute that with other operators, or in fp32")
             raise
 
+    def exported(self, storage: Any) -> None:
+        if storage is not None and storage.device == CPU:
+            with unseen():
+                self._watcher.read(torch.empty(0, dtype=torch.uint8).set_(storage))
+
     def _check_size(self, size: int) -> None:
         what, limit = f"a tensor of {size / 2**30:.3g} GiB", SHARE_OF_MEMORY * free_memory()
         if (room := room_under_ulimit()) < size <= SHARE_OF_MEMORY * psutil.virtual_memory().available:

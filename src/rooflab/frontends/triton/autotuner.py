@@ -10,14 +10,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rooflab.frontends.stand_in import StandIn, Tuning
-from rooflab.frontends.triton.call import Call, plain, shown
-from rooflab.verdict import Entry
+from rooflab.frontends.triton.call import Call, plain, shown, tensor_of
 
 # Every configuration that runs gets this time, so the first of them wins.
 _TIME_MS = 1000.0
-# On a card any configuration may win, and it then serves every later call with its key. So all of them are also
-# compared on this many other sizes that share the key.
-MOST_SIZES_A_KEY = 8
 
 
 @dataclass
@@ -72,9 +68,7 @@ class Autotuners:
             dtypes = [value.dtype for value in named.values() if hasattr(value, "dtype")]
             key = id(tuner), repr([plain(named.get(name)) for name in tuner.keys]), repr(dtypes)
             searched = self._searched.setdefault(key, _Searched())
-            size = repr(
-                [shown(named[name]) for name in tuner.arg_names if name in named and not _is_float(named[name])]
-            )
+            size = repr([_size_of(named[name]) for name in tuner.arg_names if name in named])
             try:
                 if tuner.cache and len(searched.configs) > 1 and size not in searched.sizes:
                     self._compare_again(tuner, searched, args, kwargs)
@@ -85,10 +79,7 @@ class Autotuners:
                 self._end_search()
 
     def _compare_again(self, tuner: Any, searched: _Searched, args: tuple, kwargs: dict[str, Any]) -> None:
-        if len(searched.sizes) > MOST_SIZES_A_KEY:
-            what = f"{tuner.base_fn.__name__} ran its other configurations on the first {MOST_SIZES_A_KEY + 1} sizes"
-            self._stand_in.tell(Entry("configuration", "named", f"{what} that share one autotuning key"))
-            return
+        """On a card any configuration may win, and it then serves every later call with its key."""
         self._search = replace(self._new_search(tuner, searched), again=True)
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         for config in list(searched.configs):
@@ -150,8 +141,10 @@ def is_skipped_by_tuner(error: BaseException) -> bool:
     return isinstance(error, OutOfResources | CompileTimeAssertionFailure | PTXASError)
 
 
-def _is_float(value: object) -> bool:
-    return isinstance(value, float)
+def _size_of(value: object) -> object:
+    """What an argument says of the launch's size and layout. A float says nothing."""
+    tensor = tensor_of(value)
+    return None if isinstance(value, float) else (shown(value), tensor is not None and tensor.stride())
 
 
 def _kernel_of(tuner: Any) -> Any:

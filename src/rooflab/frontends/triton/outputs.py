@@ -16,6 +16,9 @@ _SLACK = {"f64": 2.0**-40, "f32": 2.0**-13, "bf16x3": 2.0**-12, "tf32": 2.0**-8,
 _SLACK_OF_FP8 = 2.0**-2
 # Adding in a 16-bit type rounds at every step.
 _ADDING, _FOR_ADDING = ("arith.addf", "tt.dot", "tt.atomic_rmw"), 4
+# A term that is rounded before any sum is rounded alike by every configuration, unless the compiler fuses that step.
+_FOR_TERMS = 1 / 8
+_COMBINING = ("tt.reduce", "tt.scan", "tt.dot", "tt.dot_scaled")
 _WRITES = re.compile(r"(?!\w+\.local_).*(store|atomic|scatter|descriptor_reduce)|tt\.call|.*inline_asm|tt\.extern")
 _READS = re.compile(r"(?!\w+\.local_).*(load|atomic|descriptor_gather|global_to_local)")
 _EXACT = (
@@ -60,6 +63,12 @@ def _slack(operation: Operation, has_tf32: bool) -> float:
     return slack * _FOR_ADDING if kind in ("f16", "bf16") and operation.name in _ADDING else slack
 
 
+def _is_same_in_any_tile(operation: Operation) -> bool:
+    """Whether it is computed from loaded values element by element, with no sum, loop or atomic on the way."""
+    steps = operation.upstream(lambda each: not _READS.match(each.name))
+    return not any(each.name in (*_COMBINING, "merge", "tt.call") or "atomic" in each.name for each in steps)
+
+
 class Outputs:
     """Of one compiled kernel. A name is a parameter's, with or without an index into its tuple."""
 
@@ -99,7 +108,9 @@ class Outputs:
         names = {_ANY, *(name.partition("[")[0] for name in views)}
         writes = [each for each, targets in self._writes.items() if targets & names]
         sources = {source for write in writes for source in write.upstream()[1:]}
+        terms = {term for each in ir.named(sources, *_COMBINING) for term in each.upstream()}
         if any(self._reads.get(each, set()) & self.written for each in sources):  # Values pass through memory.
+            terms = set()
             sources |= {source for write in self._writes for source in write.upstream()[1:]}
         # The last conversion is one step of the tensor's own dtype, which the comparison allows anyway.
         stored = (each.upstream(lambda each: each.name in _EXACT) for write in writes for each in write.inputs)
@@ -107,8 +118,10 @@ class Outputs:
         rounding = (sources - last) | set(ir.named(writes, "tt.atomic_rmw"))
         has_floats = any("f" in kind for each in sources for kind in each.types)
         least = _SLACK["f64" if any("f64" in each.types for each in sources) else "f32"] * has_floats
+        slacks = {each: _slack(each, self._has_tf32) for each in rounding}
+        alike = {each for each in terms & rounding if slacks[each] > least and _is_same_in_any_tile(each)}
         return Output(
-            max([least, *(_slack(each, self._has_tf32) for each in rounding)]),
+            max([least, *(slack * (_FOR_TERMS if each in alike else 1) for each, slack in slacks.items())]),
             is_rounded=bool(ir.named(sources, "arith.fptosi", "arith.fptoui", "tt.bitcast", "tt.fp_to_fp")),
             is_packed=bool(ir.named(sources, "arith.shli", "arith.ori", "tt.bitcast")),
             follows_atomics=any("atomic" in each.name for write in writes for each in write.upstream()[1:]),
