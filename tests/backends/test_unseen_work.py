@@ -1,7 +1,10 @@
 """Threads, child processes and torch's dispatcher all lead to the same GPU."""
 
+import io
 import threading
+import unittest
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 import psutil
 import pytest
@@ -62,6 +65,42 @@ def test_a_thread_gets_the_gpu(command, rules):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_threads_own_assertion_decides(emulate):
     assert emulate(in_thread, 256, False).outcome == "failed"
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_task_that_raised_fails_unless_the_code_reads_its_end(emulate, is_read):
+    def with_executor():
+        with ThreadPoolExecutor(2) as pool:
+            results = pool.map(work, [256] * 3, [False] * 3)
+        if is_read:
+            with pytest.raises(AssertionError):
+                list(results)
+
+    def with_pool():
+        with ThreadPool(1) as pool:
+            (task := pool.apply_async(work, (256, False))).wait()
+        if is_read:
+            with pytest.raises(AssertionError):
+                task.get()
+
+    assert {emulate(each).outcome for each in (with_executor, with_pool)} == {"passed" if is_read else "failed"}
+
+
+@pytest.mark.parametrize(("name", "outcome"), [("right", "passed"), ("wrong", "failed"), ("in_part", "failed")])
+def test_a_failure_that_unittest_only_prints_fails(emulate, name, outcome):
+    class Tests(unittest.TestCase):
+        def right(self):
+            with self.subTest():
+                work(256)
+
+        def wrong(self):
+            work(256, False)
+
+        def in_part(self):
+            with self.subTest():
+                work(256, False)
+
+    assert emulate(unittest.TextTestRunner(io.StringIO()).run, Tests(name)).outcome == outcome
 
 
 def test_a_thread_that_is_out_of_reach_is_incomplete(emulate):

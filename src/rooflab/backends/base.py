@@ -139,6 +139,7 @@ class Backend(StandIn):
         from rooflab.frontends.threads import in_every_thread
         from rooflab.frontends.torch.compiled import noticing_compiled_code
         from rooflab.frontends.torch.cuda import absent_cuda
+        from rooflab.frontends.unraised import noticing_unittest
 
         ACTIVE.append(self)
         try:
@@ -148,6 +149,7 @@ class Backend(StandIn):
                 absent_cuda(self.gpu, self.read_placeholder, self.replay_graph, self._start_runtime),
                 self.tensors.installed(),
                 in_every_thread(self, self.tensors.modes),
+                noticing_unittest(self),
             ):
                 yield
         except Exception as error:

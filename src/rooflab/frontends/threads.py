@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 from rooflab.frontends.stand_in import StandIn, ending
+from rooflab.frontends.unraised import noticing_unread_tasks
 from rooflab.verdict import Entry
 
 _GRACE_S = 1.0  # A thread that has handed its result over needs a moment to end.
@@ -41,10 +42,10 @@ def in_every_thread(stand_in: StandIn, modes: Callable[[], contextlib.AbstractCo
         started.append(thread)
         start(thread)
 
-    with mock.patch.object(threading.Thread, "start", start_with_gpu):
+    with mock.patch.object(threading.Thread, "start", start_with_gpu), noticing_unread_tasks(stand_in):
         yield
-    deadline = time.monotonic() + _GRACE_S
-    while any(map(_is_at_work, started)) and time.monotonic() < deadline:
-        time.sleep(0.01)
+        deadline = time.monotonic() + _GRACE_S
+        while any(map(_is_at_work, started)) and time.monotonic() < deadline:
+            time.sleep(0.01)
     for thread in filter(_is_at_work, started):
         stand_in.tell(Entry("thread", "unchecked", f"{thread.name} was still running at the end", "join it"))
