@@ -1,11 +1,13 @@
 """The stand-in refuses the mixes of host and GPU tensors that a card does, and no others."""
 
 import contextlib
+import copy
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 
 from rooflab.backends import dry, emulated
 
@@ -25,6 +27,9 @@ def trains_on_the_host(gpu, host):
 
 
 REFUSED = {
+    "host's generator": lambda gpu, host: torch.randn(4, device="cuda", generator=torch.Generator()),
+    "host's generator in place": lambda gpu, host: gpu.normal_(generator=torch.Generator("cpu")),
+    "gpu's generator": lambda gpu, host: torch.randperm(4, generator=torch.Generator("cuda")),
     "add": lambda gpu, host: gpu + host,
     "add_": lambda gpu, host: host.add_(gpu[0]),
     "cat": lambda gpu, host: torch.cat([gpu, host]),
@@ -41,6 +46,12 @@ REFUSED = {
     "gradient": lambda gpu, host: torch.autograd.grad((x := gpu.requires_grad_()).sum(), x)[0] + host,
 }
 ACCEPTED = {
+    "generators": lambda gpu, host: (
+        torch.rand(4, generator=(own := torch.Generator("cuda").manual_seed(0)), device=own.device) + gpu,
+        gpu.normal_(generator=copy.deepcopy(own)),
+        host.normal_(generator=copy.deepcopy(torch.Generator())),
+        list(torch.utils.data.DataLoader(host, shuffle=True, generator=torch.Generator())),
+    ),
     "scalar": lambda gpu, host: (
         host[0] * gpu,
         gpu.add_(host[0]),
@@ -82,3 +93,25 @@ def test_accepted(tensors, name):
     gpu, host = tensors
     ACCEPTED[name](gpu, host)
     assert gpu.is_cuda and not host.is_cuda
+
+
+WAITING = {
+    "item": lambda gpu: gpu[0].item(),
+    "branch": lambda gpu: bool(gpu.any()),
+    "to": lambda gpu: gpu.to("cpu"),
+    "nonzero": torch.nonzero,
+    "synchronize": lambda gpu: torch.cuda.synchronize(),
+}
+
+
+@pytest.mark.parametrize("backend", [emulated, dry])
+@pytest.mark.parametrize("name", WAITING)
+def test_nothing_may_wait_for_the_gpu_while_a_graph_is_captured(backend, name):
+    with backend("mi300x", print):
+        gpu, host = torch.ones(4, device="cuda"), torch.ones(4)
+        with pytest.raises(RuntimeError, match="capturing"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+            WAITING[name](gpu)
+        with pytest.raises(RuntimeError, match="capturing"):
+            triton.testing.do_bench_cudagraph(lambda: WAITING[name](gpu))
+        triton.testing.do_bench_cudagraph(lambda: gpu * host[0].item())
+        triton.testing.do_bench_cudagraph(lambda: torch.cuda.is_current_stream_capturing() or WAITING[name](gpu))

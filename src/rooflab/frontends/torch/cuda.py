@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from importlib import import_module
@@ -21,7 +22,7 @@ PLACEHOLDER_MS = 1000.0
 _INIT_PROFILE = torch.profiler.profile.__init__
 
 _NO_EFFECT = (
-    "init", "set_device", "set_device_index", "set_stream", "synchronize", "empty_cache", "ipc_collect",
+    "init", "set_device", "set_device_index", "set_stream", "empty_cache", "ipc_collect",
     "reset_peak_memory_stats", "reset_max_memory_allocated",
     "set_per_process_memory_fraction", "_sleep", "range_push", "range_pop", "mark", "start", "stop",
 )  # fmt: skip
@@ -36,11 +37,11 @@ def _nothing(*args: object, **kwargs: object) -> None:
 
 
 class _Inert:
-    """A stream, a graph or a context manager: with no work on any device, there is nothing for it to do."""
+    """A stream or a context manager: with no work on any device, there is nothing for it to do."""
 
     cuda_stream, device = 0, DEVICE
     __init__ = __exit__ = synchronize = wait = wait_event = wait_stream = record = _nothing
-    capture_begin = capture_end = reset = pool = _nothing
+    reset = pool = _nothing
 
     def __enter__(self) -> "_Inert":
         return self
@@ -50,6 +51,58 @@ class _Inert:
 
     def record_event(self, event: object = None) -> object:
         return event or torch.cuda.Event()
+
+
+class _Capture(threading.local):
+    is_under_way = False
+
+
+_capture = _Capture()
+
+
+def refuse_in_capture(what: str) -> None:
+    """For a call that waits for the GPU. While a graph is captured, its work has not run."""
+    if _capture.is_under_way:
+        raise RuntimeError(f"operation not permitted when stream is capturing: {what} waits for the GPU")
+
+
+class _Graph(_Inert):
+    """A graph, or the context manager that captures one."""
+
+    def capture_begin(self, *args: object, **kwargs: object) -> None:
+        _capture.is_under_way = True
+
+    def capture_end(self, *args: object, **kwargs: object) -> None:
+        _capture.is_under_way = False
+
+    def __enter__(self) -> "_Graph":
+        self.capture_begin()
+        return self
+
+    __exit__ = capture_end
+
+
+class _HostGenerator(torch.Generator):
+    pass
+
+
+class _GpuGenerator(torch.Generator):
+    """The CPU's generator underneath."""
+
+    device = DEVICE
+
+    def __reduce__(self) -> Any:
+        return _GpuGenerator, (), self.get_state().numpy(force=True).tobytes()
+
+    def __setstate__(self, state: Any) -> None:
+        self.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def check_generator(generator: object, on_gpu: bool) -> None:
+    """Raise as torch does for one of the other side. One that was made out of sight serves both."""
+    if isinstance(generator, _HostGenerator if on_gpu else _GpuGenerator):
+        wanted, found = ("cuda", "cpu") if on_gpu else ("cpu", "cuda")
+        raise RuntimeError(f"Expected a '{wanted}' device type for generator but found '{found}'")
 
 
 def _properties(gpu: Gpu, target: Target) -> SimpleNamespace:
@@ -95,8 +148,9 @@ def _generator_class() -> type:
             return isinstance(instance, real)
 
     class Generator(real, metaclass=Kind):  # type: ignore[misc, valid-type]
-        def __new__(cls, device: object = None) -> Any:
-            return real()
+        def __new__(cls, device: Any = "cpu") -> Any:
+            on_gpu = isinstance(device, int) or torch.device(device or "cpu").type == "cuda"
+            return _GpuGenerator() if on_gpu else _HostGenerator()
 
     return Generator
 
@@ -121,6 +175,11 @@ def absent_cuda(
             return [PLACEHOLDER_MS] * len(quantiles) if len(quantiles) > 1 else PLACEHOLDER_MS
         return [PLACEHOLDER_MS] if options.get("return_mode") == "all" else PLACEHOLDER_MS
 
+    def do_bench_cudagraph(fn: Callable[[], object], *args: object, **options: Any) -> Any:
+        fn()  # The warm-up, in which it may tune and fill its caches.
+        with _Graph():
+            return do_bench(fn, *args, **options)
+
     class Event(_Inert):
         def elapsed_time(self, end: object) -> float:
             report()
@@ -137,11 +196,13 @@ def absent_cuda(
     answers: dict[str, Any] = {
         **{name: always(None) for name in _NO_EFFECT},
         **{name: always(0) for name in _ZERO},
-        **dict.fromkeys(("Stream", "ExternalStream", "stream", "graph", "device", "device_of"), _Inert),
+        **dict.fromkeys(("Stream", "ExternalStream", "stream", "device", "device_of"), _Inert),
         **dict.fromkeys(("current_stream", "default_stream", "device_index"), _Inert),
         "_lazy_init": start_runtime,
         "Event": Event,
-        "CUDAGraph": type("CUDAGraph", (_Inert,), {"replay": staticmethod(replay)}),
+        "synchronize": lambda *args, **kwargs: refuse_in_capture("synchronize()"),
+        "graph": _Graph,
+        "CUDAGraph": type("CUDAGraph", (_Graph,), {"replay": staticmethod(replay)}),
         "get_device_properties": always(properties),
         "get_device_name": always(properties.name),
         "get_device_capability": always((properties.major, properties.minor)),
@@ -155,7 +216,7 @@ def absent_cuda(
         "get_rng_state": lambda *_: torch.get_rng_state(),
         "set_rng_state": lambda state, *_: torch.set_rng_state(state),
         "is_bf16_supported": always(True),
-        "is_current_stream_capturing": always(False),
+        "is_current_stream_capturing": lambda: _capture.is_under_way,
         "mem_get_info": memory,
         "memory_summary": always(""),
         "memory_stats": always(defaultdict(int)),
@@ -172,7 +233,9 @@ def absent_cuda(
         undo.enter_context(mock.patch.multiple(torch.version, hip=hip, cuda=cuda))
         undo.enter_context(mock.patch.object(torch, "Generator", _generator_class()))
         undo.enter_context(mock.patch.object(torch.profiler.profile, "__init__", _host_profile))
-        undo.enter_context(mock.patch.multiple("triton.testing", do_bench=do_bench, do_bench_cudagraph=do_bench))
+        timers: dict[str, Any] = {"do_bench": do_bench, "do_bench_cudagraph": do_bench_cudagraph}
+        undo.enter_context(mock.patch.multiple("triton.testing", **timers))
+        undo.callback(setattr, _capture, "is_under_way", False)
         yield
 
 

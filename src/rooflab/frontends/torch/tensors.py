@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 
 from rooflab.frontends.stand_in import StandIn
 from rooflab.frontends.torch.autocast import autocast
-from rooflab.frontends.torch.cuda import DEVICE
+from rooflab.frontends.torch.cuda import DEVICE, check_generator, refuse_in_capture
 from rooflab.frontends.torch.operators import Registered
 from rooflab.frontends.torch.sides import Side, Sides, each_tensor, storage_of, tensors_in
 from rooflab.frontends.triton.call import Call
@@ -33,6 +33,11 @@ SIZED = {
 FROM_DATA = {"tensor", "as_tensor", "asarray", "scalar_tensor"}
 # The operators that start so only make or move tensors, and compute nothing from what they hold.
 _MOVING = ("empty", "new_", "zero", "ones", "full", "fill_", "clone", "_to_copy", "copy_", "constant_pad", "_local")
+# These bring values, or a shape that depends on them, to the host.
+_WAITING = {
+    "item", "tolist", "__bool__", "__int__", "__float__", "__index__", "cpu", "equal", "allclose", "nonzero",
+    "argwhere", "masked_select", "unique", "unique_consecutive", "bincount",
+}  # fmt: skip
 _NO_NUMPY = (
     "can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() to copy the tensor to host memory first."
 )
@@ -209,6 +214,8 @@ class GpuTensors(TorchFunctionMode):
                 return self.sides.mark(tensor.to(*args, **kwargs), "gpu", [tensor])
             elif value is not None and not isinstance(value, bool):
                 side = _side_of(value)
+        if (self.sides.of(tensor), side) == ("gpu", "host") and not kwargs.get("non_blocking"):
+            refuse_in_capture("a copy to the host")
         return self._move(tensor, side, **changes)
 
     def __torch_function__(self, func: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -218,6 +225,8 @@ class GpuTensors(TorchFunctionMode):
         self.registered.refresh()
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
+        if name in _WAITING and any(self.sides.of(each) == "gpu" for each in tensors_in(args[:1])):
+            refuse_in_capture(f"{name}()")
         if name in self._placement and args and isinstance(args[0], torch.Tensor):
             is_truly_meta = args[0].is_meta and self.underneath == CPU
             return func(*args, **kwargs) if is_truly_meta else self._placement[name](*args, **kwargs)
@@ -255,6 +264,8 @@ class GpuTensors(TorchFunctionMode):
         making = side or (None if is_backward or not inputs else "gpu" if on_gpu else "host")
         if making == "gpu" and not side and not any(self.sides.of(each) == "gpu" for each in inputs):
             making = None
+        if making:
+            check_generator(kwargs.get("generator"), on_gpu)
         with self._making(making):
             result = self.compute(func, name, args, kwargs, on_gpu)
         if side or name in ("__deepcopy__", "new", "new_tensor") or (not on_gpu and not is_backward):
