@@ -94,6 +94,42 @@ def test_a_launch_behind_a_placeholder_is_incomplete(inspect):
     assert inspect(launch).outcome == "incomplete"
 
 
+def refill(x):
+    fill[(1,)](x, 256)
+
+
+def through_variables(x):
+    norm = x.norm().item()
+    is_large = norm > 1
+    if is_large:
+        fill[(1,)](x, 256)
+
+
+def through_a_launcher(x):
+    if x.norm() > 1:
+        refill(x)
+
+
+def after_a_return(x):
+    if x.norm().item() < 1:
+        return
+    refill(x)
+
+
+def after_a_check(x):
+    error = x.norm().item()
+    if error > 1:
+        return
+    if torch.allclose(x, x):
+        refill(x)
+
+
+@pytest.mark.parametrize("branch", [through_variables, through_a_launcher, after_a_return, after_a_check])
+def test_a_launch_that_a_placeholder_left_out_is_incomplete(inspect, branch):
+    report = inspect(lambda x: (refill(x), branch(x)), torch.empty(256, device="meta"))
+    assert report.outcome == ("passed" if branch is after_a_check else "incomplete"), report
+
+
 @triton.jit
 def gather(table, x, out):
     tl.store(out + tl.program_id(0), tl.load(x + tl.load(table + tl.program_id(0))))

@@ -7,7 +7,8 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, FunctionType, ModuleType
+from typing import NamedTuple
 
 from rooflab.user_code import is_users
 
@@ -96,6 +97,61 @@ def _own_part(statement: ast.AST) -> ast.AST:
     return getattr(statement, "test", None) or getattr(statement, "iter", None) or statement
 
 
+class Lines(NamedTuple):
+    file: str
+    first: int
+    last: int
+
+    def are_running(self) -> bool:
+        stack = traceback.walk_stack(sys._getframe(1))
+        return any(frame.f_code.co_filename == self.file and self.first <= line <= self.last for frame, line in stack)
+
+
+def _function_around(source: str, line: int) -> ast.AST:
+    functions = (each for each in ast.walk(_tree(source)) if isinstance(each, ast.FunctionDef) and _holds(each, line))
+    return max(functions, key=lambda each: each.lineno, default=_tree(source))
+
+
+def _names(node: ast.AST, context: type) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, context)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _branches(source: str, line: int) -> list[list[ast.stmt]]:
+    """The statements that run or not by the value that a line reads, directly or through its function's variables."""
+    if (statement := next(reversed(_around(source, line)), None)) is None:
+        return []
+    nodes = list(ast.walk(_function_around(source, line)))
+    assignments = [each for each in nodes if isinstance(each, ast.Assign | ast.AugAssign | ast.AnnAssign)]
+    holders = _names(statement, ast.Store) if statement in assignments else set()
+    for each in sorted(assignments, key=lambda each: each.lineno):
+        if each.lineno > line and holders & _names(each, ast.Load):
+            holders |= _names(each, ast.Store)
+    found: list[list[ast.stmt]] = []
+    for block in (value for node in nodes for _, value in ast.iter_fields(node) if isinstance(value, list)):
+        for at, each in enumerate(block):
+            if isinstance(each, ast.If | ast.While) and (each is statement or holders & _names(each.test, ast.Load)):
+                leaves = isinstance(each.body[-1], ast.Return | ast.Continue | ast.Break)
+                # What follows a failed check is no launch that the code means to make.
+                is_check = any(map(_fails, each.body))
+                found += [each.orelse] if is_check else [each.body, each.orelse, block[at + 1 :] * leaves]
+    return [each for each in found if each]
+
+
+def _value_of(node: ast.AST, names: dict[str, object]) -> object:
+    """What a name or a module's attribute stands for. None of the user's code runs to tell."""
+    if isinstance(node, ast.Attribute) and isinstance(module := _value_of(node.value, names), ModuleType):
+        return vars(module).get(node.attr)
+    return names.get(node.id) if isinstance(node, ast.Name) else None
+
+
+def _launches(value: object, depth: int = 3) -> bool:
+    """Whether it is a kernel, or a function that names one."""
+    if isinstance(value, FunctionType):
+        return depth > 0 and any(_launches(value.__globals__.get(name), depth - 1) for name in value.__code__.co_names)
+    return any(each.__name__ == "KernelInterface" for each in type(value).__mro__)
+
+
 class Statements:
     """Statements that were already running when this was made are the caller's, and do not count."""
 
@@ -137,3 +193,13 @@ class Statements:
         statement = self._innermost()
         calls = (node for node in ast.walk(statement) if isinstance(node, ast.Call))
         return isinstance(statement, ast.If | ast.While) and any(isinstance(each.func, ast.Subscript) for each in calls)
+
+    def launches_that_depend(self) -> Iterator[Lines]:
+        """The branches with a launch, or a call of a launcher, that the value which is being read may leave out."""
+        for frame in _users_frames()[:1]:
+            names = frame.f_globals | dict(frame.f_locals)
+            for block in _branches(_source(frame), frame.f_lineno):
+                calls = [node.func for each in block for node in ast.walk(each) if isinstance(node, ast.Call)]
+                called = (each.value if isinstance(each, ast.Subscript) else each for each in calls)
+                if any(_launches(_value_of(each, names)) for each in called):
+                    yield Lines(frame.f_code.co_filename, block[0].lineno, block[-1].end_lineno or 0)

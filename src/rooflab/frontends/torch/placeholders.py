@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
-from rooflab.frontends.stand_in import KNOW_THE_VALUE, StandIn
+from rooflab.frontends.stand_in import KNOW_THE_VALUE, StandIn, Withdrawn
+from rooflab.frontends.statements import Lines
 from rooflab.frontends.torch.known import MOST_INTEGERS, KnownValues, is_integer, is_small
 from rooflab.frontends.torch.sides import Side, each_tensor, tensors_in, unseen
 from rooflab.frontends.torch.tensors import CPU, FROM_DATA, SIZED, GpuTensors, size_of, to_meta
+from rooflab.frontends.triton.call import Call
 from rooflab.isa.places import Place, display_path
 from rooflab.user_code import calling_line
 from rooflab.verdict import Entry
@@ -86,6 +88,14 @@ class HollowTensors(GpuTensors):
         super().__init__(stand_in, address)
         self.known, self._report = KnownValues(), report
         self._last_check: Place | None = None
+        self._branches: dict[Lines, Entry | None] = {}  # Each has an entry until it has launched a kernel.
+
+    def refusal(self, call: Call) -> Exception | None:
+        for lines, entry in list(self._branches.items()):
+            if entry and lines.are_running():
+                self._branches[lines] = None
+                self.stand_in.tell(Withdrawn(entry.key))
+        return super().refusal(call)
 
     def adopt(self, value: Any) -> Any:
         """`value` with a meta tensor for each tensor, which keeps its values if it is small."""
@@ -125,10 +135,16 @@ class HollowTensors(GpuTensors):
             decides = True
         else:
             decides = not is_integer(tensor) and statements.round_a_value()
+        file, line = calling_line()
         if statements.choose_a_launch():
-            file, line = calling_line()
             what = f"{display_path(file)}:{line} read a placeholder, which decided whether a kernel is launched"
             self.stand_in.tell(Entry("guess", "unchecked", what, KNOW_THE_VALUE))
+        else:
+            for lines in (each for each in statements.launches_that_depend() if each not in self._branches):
+                what = f"{display_path(file)}:{line} read a placeholder, and the branch at line {lines.first}"
+                entry = Entry("guess", "unchecked", f"{what} that depends on it launched no kernel", KNOW_THE_VALUE)
+                self._branches[lines] = entry
+                self.stand_in.tell(entry)
         self._report(decides)
 
     def _filled(self, tensor: torch.Tensor) -> torch.Tensor:
