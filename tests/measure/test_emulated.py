@@ -151,6 +151,31 @@ def test_a_fault_of_a_size_that_is_too_large_to_emulate_is_found_by_its_dry_run(
     assert report.outcome == "failed" and "N=67108864, in a dry run: out-of-bounds" in report.stages[1]["detail"]
 
 
+@pytest.mark.parametrize("by_torch", [False, True])
+def test_an_output_that_is_left_unwritten_only_at_full_size_fails(here, candidate, monkeypatch, by_torch):
+    monkeypatch.setattr("rooflab.measure.runner.MOST_EMULATED_ELEMENTS", 2**14)
+    text = sized(small=1000, large=2**16).replace('triton.cdiv(len(x), meta["BLOCK"])', "min(-(-len(x) // 256), 128)")
+    rest = "out[2**15 :] = 2 * x[2**15 :]\n    " * by_torch
+    report = rooflab.verify(candidate(text.replace("return out", f"{rest}return out")))
+    assert report.passed if by_torch else "write only 50% of the output" in report.stages[1]["detail"], report
+
+
+def test_a_kernel_that_only_the_full_size_launches_is_incomplete(here, candidate, monkeypatch):
+    monkeypatch.setattr("rooflab.measure.runner.MOST_EMULATED_ELEMENTS", 2**14)
+    text = sized("if len(x) > 2**15: other[(1,)](x.clone())", small=1000, large=2**16)
+    report = rooflab.verify(candidate(text + "@triton.jit\ndef other(x):\n    tl.store(x, 0.0)\n"))
+    assert report.outcome == "incomplete" and "other is launched, but by no case" in report.stages[1]["detail"]
+
+
+def test_a_loop_that_is_endless_only_at_full_size_is_incomplete(here, candidate, monkeypatch):
+    monkeypatch.setattr("rooflab.measure.runner.MOST_EMULATED_ELEMENTS", 2**14)
+    text = sized(small=1000, large=2**16).replace(
+        RIGHT, f"{RIGHT}\n    while count > 2**15: {RIGHT}; tl.debug_barrier()"
+    )
+    report = rooflab.verify(candidate(text))
+    assert report.outcome == "incomplete" and "double was stopped" in report.stages[1]["detail"], report
+
+
 def test_a_fallback_and_a_kernel_that_is_never_launched_are_incomplete(here, candidate):
     fallback = "try: double[(1,)](x, x, 1, BLOCK=3)\n    except Exception: return 2 * x"
     for before in (fallback, "if torch.version.hip: return 2 * x"):

@@ -70,12 +70,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @dataclass(frozen=True)
 class Runner:
-    """`where` is the device for tensors. `backend` is the emulator's, and `events` what it has lately said."""
+    """`where` is the device for tensors. `backend` is the emulator's, and `events` what it has lately said.
+
+    `kernels` has the name and file of each kernel that was emulated before the last account.
+    """
 
     where: torch.device
     emulated: bool = False
     backend: Emulation | None = None
     events: list[Event] = field(default_factory=list)
+    kernels: set[tuple[str, str]] = field(default_factory=set)
 
     def account(self, error: BaseException | None = None) -> list[Entry]:
         """The emulator's entries since this was last called. `error` is what ended that work, if anything did."""
@@ -86,6 +90,7 @@ class Runner:
         for event in self.events:
             run.add(event)
         self.events.clear()
+        self.kernels.update((launch.kernel, launch.file) for launch in run.launches if launch.counters)
         entries = [entry for launch in run.launches for entry in launch_entries(launch)]
         errors = (each for launch in run.launches for each in launch.errors if each.rule != "unsupported-instruction")
         return [*map(failure, errors), *entries, *run.entries]

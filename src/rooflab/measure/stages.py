@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rooflab.backends import NotEmulated, account, dry
+from rooflab.backends import NotEmulated, dry
 from rooflab.errors import machine_error
 from rooflab.hardware import Device, Gpu
 from rooflab.isa.launch import Launch
@@ -16,6 +16,7 @@ from rooflab.measure.calls import FP32_LOSS, call, differing, judge
 from rooflab.measure.candidate import Broken, Subject
 from rooflab.measure.cases import Case, NoFiniteAnswer, cut_down, draw, plan
 from rooflab.measure.check import Check, Wrong
+from rooflab.measure.full_size import EmptyTensors, faults
 from rooflab.measure.own_operation import OwnOperation, is_unchecked, outputs_of, tensors_of
 from rooflab.measure.runner import Card, Launching, Runner, TooLarge, is_out_of_memory, running_on
 from rooflab.process import NO_GPU, Died, Job, in_child, step
@@ -236,32 +237,42 @@ def stages_of(subject: Subject, dtype: str | None, card: Card) -> Iterator[Stage
     if runner.backend.launches:
         yield "Emulated: Triton's machine code for the card ran on the CPU under the sanitizer."
         if subject.source:
-            yield from _at_full_size(subject.load if notes else lambda: workload, dtype, runner.backend.gpu, stages[1])
+            load = subject.load if notes else lambda: workload
+            yield from _at_full_size(load, dtype, runner.backend.gpu, stages[1], runner.kernels)
     elif "triton.jit" in (subject.source or ""):
         yield replace(stages[0], status="not run", detail="the file has a Triton kernel, and no case launched one")
     else:
         yield "No Triton kernel was launched: torch's operators ran on the CPU, and no machine code for the card did."
 
 
-def _at_full_size(load: Callable[[], Workload], dtype: str | None, gpu: Gpu, sweep: Stage) -> Iterator[Stage | str]:
+def _at_full_size(
+    load: Callable[[], Workload], dtype: str | None, gpu: Gpu, sweep: Stage, emulated: set[tuple[str, str]]
+) -> Iterator[Stage | str]:
     """The named sizes may take other branches of the launcher, and their offsets may wrap. A dry run finds that."""
     launches: list[Launch] = []
+    unchecked = None
     with dry(gpu, launches.append) as backend, torch.no_grad():
         workload = load()
-        for label, shape in {size_label(shape): shape for shape in workload.sizes.values()}.items():
-            step(f"a dry run of {label or 'make_inputs()'}")
+        for label, shape in {size_label(shape) or "make_inputs()": shape for shape in workload.sizes.values()}.items():
+            step(f"a dry run of {label}")
+            launches.clear()
+            to_write = 0
             try:
-                workload.launcher(**workload.inputs(shape, plan(workload, dtype, True)[0][0].dtype, "meta"))
+                inputs = workload.inputs(shape, plan(workload, dtype, True)[0][0].dtype, "meta")
+                with EmptyTensors() as made:
+                    output = workload.launcher(**inputs)
+                to_write = made.bytes_to_write(output)
             except Exception as error:  # It may need real values.
                 if fault := machine_error(error):
                     raise fault from None
                 backend.settle(error)
-                yield f"There is no dry run of {label or 'make_inputs()'}: {explain(error)}"
-            errors = (each for launch in launches for each in launch.errors if each.rule != "unsupported-instruction")
-            if finding := next(errors, None):
-                yield replace(sweep, status="failed", detail=f"{label}, in a dry run: {account.failure(finding).text}")
-                return
-    yield "The named sizes had a dry run in full, which checks addresses and no values."
+                yield f"There is no dry run of {label}: {explain(error)}"
+            for entry in faults(launches, to_write, emulated):
+                if entry.status == "failed":
+                    yield replace(sweep, status="failed", detail=f"{label}, in a dry run: {entry}")
+                    return
+                unchecked = unchecked or replace(sweep, status="not run", detail=f"{label}, in a dry run: {entry}")
+    yield unchecked or "The named sizes had a dry run in full, which checks addresses and no values."
 
 
 def results_of(job: Job, subject: Subject, card: Card, timeout_s: float) -> Iterator[Any]:
