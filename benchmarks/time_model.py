@@ -18,7 +18,6 @@ import numpy as np
 
 from rooflab.files import bundled
 from rooflab.hardware import find_gpu
-from rooflab.isa.machine_code import is_scratch
 from rooflab.predict import TERMS, caches, model, steps
 from rooflab.predict.card import Card
 from rooflab.predict.constants import CONSTANTS, SPREAD, TIMER_US, UNFITTED
@@ -38,7 +37,7 @@ class Case:
         self.path, self.published = steps.schedule_of(self.work), float(self.row["time_us"])
         self.flows = caches.traffic(self.work, self.card, self.row["cache"] == "warm")
         looping = (self.work.instructions[index] for run, repeats in self.work.path if repeats > 1 for index in run)
-        self.spills = any(map(is_scratch, looping))
+        self.spills = any(each.decoded.is_scratch for each in looping)
         self.fold = zlib.crc32(self.row["shape"].encode()) % FOLDS
 
     def timed(self, constants, terms=TERMS, factor=1):

@@ -21,7 +21,7 @@ import pytest
 
 from rooflab.backends import emulated
 from rooflab.hardware.target import current_target
-from rooflab.isa.launch import Launch
+from rooflab.launch import Launch
 
 FILES = ("test_core.py", "test_standard.py", "test_random.py", "test_conversions.py", "test_libdevice.py")
 # A function whose cases are nearly all for other hardware is given up after this many.

@@ -13,8 +13,8 @@ import triton
 import rooflab
 from rooflab.errors import MachineError
 from rooflab.hardware import AMD_TARGETS
-from rooflab.isa.baseline import Baseline
 from rooflab.kernels import KERNELS
+from rooflab.report.baseline import Baseline
 from rooflab.verdict import Entry
 
 KERNEL = """\

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rooflab.backends import compile_launches, emulated
+from rooflab.backends import emulated
 from rooflab.hardware import AMD_TARGETS
 from rooflab.hardware.architectures import ARCHITECTURES
 from rooflab.hardware.target import current_target
@@ -31,7 +31,7 @@ class Card:
         return copies
 
     def ran(self, name):
-        return any(each.name.startswith(name) for one in self.launches for each in one.program.instructions)
+        return any(each.name.startswith(name) for one in self.launches for each in one.instructions)
 
 
 def pytest_generate_tests(metafunc):
@@ -57,25 +57,3 @@ def card(request):
 def card_of():
     """For tests of the emulator alone."""
     return Card
-
-
-@pytest.fixture(params=["emulated", "dry"])
-def findings(request):
-    """The errors and the emulator's warnings of `launch(*tensors)`, by rule, from each backend in turn."""
-
-    def find(launch, *tensors, arch="gfx942"):
-        launches = []
-        if request.param == "dry":
-            launches = compile_launches(launch, *tensors, gpu=arch)
-        else:
-            with emulated(arch, launches.append):
-                launch(*(tensor.clone() for tensor in tensors))
-        return {
-            each.rule: each
-            for one in launches
-            for each in one.findings
-            if each.severity == "error" or each.rule in ("bank-conflicts", "uncoalesced")
-        }
-
-    find.is_dry = request.param == "dry"
-    return find

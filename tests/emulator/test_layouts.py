@@ -6,10 +6,12 @@ import re
 import numpy as np
 import pytest
 
-from rooflab.emulator import Dispatch, Memory, run
+from rooflab.emulator.dispatch import Dispatch
+from rooflab.emulator.memory import Memory
+from rooflab.examine import Mode, examine
+from rooflab.hardware import example_gpu
 from rooflab.hardware.architectures import ARCHITECTURES
-from rooflab.isa.places import Place, Sources
-from rooflab.isa.program import Program
+from rooflab.isa.assembly import read_assembly
 
 TARGETS = {"cdna3": "gfx942", "rdna3": "gfx1100", "rdna4": "gfx1201"}
 
@@ -26,8 +28,9 @@ def execute(arch, text, registers):
             waves.set_dwords(range(256 + first, 256 + first + dwords.shape[1]), dwords[None, None], None)
 
     watch = {0: fill, 1: lambda waves: result.append(waves.dwords(range(256, 272))[0, 0])}
-    program = Program.parse(assembly, Sources("k.py", "k.py"), Place("k.py", 1))
-    assert run(program, Memory(), Dispatch((1, 1, 1), 1, 0, []), watch=watch).faults == []
+    kernel = read_assembly(assembly)["k"]
+    dispatch = Dispatch((1, 1, 1), (kernel.architecture.wave_size, 1, 1))
+    assert examine(kernel, dispatch, example_gpu(arch), Memory(), mode=Mode(after=watch)).errors == []
     return result[0]
 
 

@@ -1,7 +1,7 @@
 import random
 
-from rooflab.emulator import Allocation, Memory
-from rooflab.emulator.memory import CONSTANTS, HOSTCALL, SLOT_BITS
+from rooflab.emulator.memory import HOSTCALL, SLOT_BITS, Allocation, Memory
+from rooflab.predict.constants import CONSTANTS
 
 
 def test_allocations_never_meet_each_other_or_the_runtimes_own():

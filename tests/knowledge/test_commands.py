@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
+from rooflab.checks.rules import RULES
 from rooflab.cli.main import build_parser
-from rooflab.isa.launch import RULES
 
 GUIDES = ("cdna3", "rdna4", "workloads", "playbook", "porting")
 

@@ -14,8 +14,8 @@ from rooflab.backends import compile_launches
 from rooflab.errors import RooflabError
 from rooflab.files import bundled
 from rooflab.hardware import find_architecture, find_gpu
+from rooflab.isa.instructions import Instruction
 from rooflab.isa.places import Place
-from rooflab.isa.program import Instruction
 from rooflab.predict import caches, steps
 from rooflab.predict.card import Card
 from rooflab.predict.constants import CONSTANTS

@@ -1,7 +1,11 @@
 import pytest
 import triton
 
-from rooflab.isa.launch import Launch
+from rooflab.checks.rules import Fault, Finding
+from rooflab.isa.kernel import Kernel
+from rooflab.isa.places import Place
+from rooflab.launch import Launch, Request
+from rooflab.predict.prediction import Prediction
 from rooflab.report.launches import finding_blocks, launch_tables
 from rooflab.report.ranking import rank, ranking_tables
 
@@ -10,8 +14,12 @@ def launch(kernel, us, calls=1, call=None, block=64, costs=None):
     config = {"BLOCK": block, "num_warps": 4, "num_ctas": 1}
     times = dict.fromkeys(("predicted_us", "predicted_low_us", "predicted_high_us"), us)
     autotune = None if call is None else {"call": call, "configs": 4, "config": config}
-    made = Launch(kernel, "mi300x", "gfx942", "k.py", 1, config, (1,), "3.9", calls=calls, autotune=autotune, **times)
-    entry = made.with_findings(made.finding(rule, None, "", "", "") for rule in costs or ()).entry()
+    code, request = (
+        Kernel(arch="gfx942", place=Place("k.py", 1)),
+        Request(kernel, "k.py", 1, config, (1,), "3.9", {}, autotune),
+    )
+    made = Launch(code, "mi300x", prediction=Prediction(**times), request=request, calls=calls)
+    entry = made.with_findings(Finding.of(Fault(rule, None, "", "", ""), code) for rule in costs or ()).entry()
     for finding in entry["findings"]:
         finding["cost_us"] = costs[finding["rule"]]
     return entry

@@ -15,11 +15,12 @@ from rooflab.api.chapter import Chapter
 from rooflab.backends import compile_launches, runs
 from rooflab.backends.base import Settings, is_emulated
 from rooflab.backends.dry_run import compile_only
+from rooflab.checks.rules import Finding
 from rooflab.errors import RooflabError
 from rooflab.hardware import AMD_TARGETS, Gpu, example_gpu
-from rooflab.isa.launch import Finding, Launch
 from rooflab.kernels import find_workload
 from rooflab.kernels.workload import Inputs, Workload, size_label
+from rooflab.launch import Launch
 from rooflab.measure.contest import Contender, Contest, fastest
 from rooflab.measure.runner import running_on
 from rooflab.report.table import Table

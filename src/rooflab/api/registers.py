@@ -9,7 +9,7 @@ from rooflab.backends.base import Settings
 from rooflab.backends.probe import Probe
 from rooflab.errors import RooflabError, unknown
 from rooflab.hardware import Gpu
-from rooflab.isa.launch import Launch
+from rooflab.launch import Launch
 from rooflab.report.registers import DTYPES, Registers, registers_report
 
 

@@ -13,15 +13,15 @@ from rooflab.backends import NotEmulated, runs
 from rooflab.backends.base import Settings
 from rooflab.backends.emulation import check_emulated
 from rooflab.backends.events import Run
+from rooflab.checks.rules import RULES
 from rooflab.errors import RooflabError, unknown
 from rooflab.files import PathLike
 from rooflab.hardware import AMD_TARGETS, Gpu, example_gpu, usable_device
 from rooflab.hardware.target import Target, require_triton
-from rooflab.isa.baseline import Baseline
-from rooflab.isa.launch import RULES
 from rooflab.kernels import KERNELS, find_workload
 from rooflab.process import check_timeout
 from rooflab.progress import progress
+from rooflab.report.baseline import Baseline
 from rooflab.report.inspection import Inspection, inspection
 from rooflab.user_code import parse, read_source
 

@@ -1,15 +1,16 @@
 """The account's entries for the records of launches."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from rooflab.isa.launch import Finding, Launch
+from rooflab.checks.findings import Unchecked
+from rooflab.checks.rules import Finding
 from rooflab.isa.places import display_path
+from rooflab.launch import Launch
 from rooflab.verdict import Entry
 
 
-def _at(line: dict[str, Any]) -> str:
-    return f"{display_path(line['file'])}:{line['line']}"
+def _at(line: Unchecked) -> str:
+    return f"{display_path(line.place.file)}:{line.place.line}"
 
 
 def is_empty(launch: Launch) -> bool:
@@ -22,12 +23,10 @@ def unfinished(launch: Launch) -> Entry | None:
         if finding.rule == "unsupported-instruction":
             what = f"{launch.kernel} was not emulated: {finding.message}"
             return Entry("launch", "unchecked", what, "report it to rooflab, and deselect that launch meanwhile")
-    for line in launch.unchecked:
-        if line["kind"] == "limit":
+    for line in launch.observed.unchecked:
+        if line.kind == "limit":
             remedy = "fix the loop if it is endless; otherwise use smaller sizes, or `emulate --no-limit`"
-            return Entry(
-                "launch", "unchecked", f"{launch.kernel} was stopped at {_at(line)}: {line['message']}", remedy
-            )
+            return Entry("launch", "unchecked", f"{launch.kernel} was stopped at {_at(line)}: {line.message}", remedy)
     return None
 
 
@@ -42,19 +41,10 @@ def launch_entries(launch: Launch, can_run: bool = True) -> Iterator[Entry]:
         yield entry
     elif launch.counters or not (can_run or launch.error or is_empty(launch)):
         yield Entry("launch", "checked")
-    for line in launch.unchecked:
-        if line["kind"] == "possible":
-            remedy = f"`rooflab emulate` can tell, and `--ignore {line['rule']}` accepts it"
-            yield Entry(
-                "launch", "unchecked", f"{launch.kernel} at {_at(line)}: {line['message']}", remedy, line["rule"]
-            )
-
-
-def _has_work(launch: Launch) -> bool:
-    """Whether it was given tensors, none of them empty, and no count that is 0."""
-    shapes = [each for each in launch.arguments.values() if isinstance(each, str) and each.endswith("]")]
-    lengths = [length for each in shapes for length in each[:-1].rpartition("[")[2].split(",")]
-    return bool(shapes) and "0" not in lengths and 0 not in launch.arguments.values()
+    for line in launch.observed.unchecked:
+        if line.kind == "possible":
+            remedy = f"`rooflab emulate` can tell, and `--ignore {line.rule}` accepts it"
+            yield Entry("launch", "unchecked", f"{launch.kernel} at {_at(line)}: {line.message}", remedy, line.rule)
 
 
 def idle_kernels(launches: Sequence[Launch]) -> Iterator[Entry]:
@@ -62,7 +52,7 @@ def idle_kernels(launches: Sequence[Launch]) -> Iterator[Entry]:
     ran = {(each.kernel, each.file) for each in launches if not is_empty(each)}
     for launch in filter(is_empty, launches):
         what = f"{launch.kernel} was launched with the grid {launch.grid}, so no wave executed"
-        if _has_work(launch) and (launch.kernel, launch.file) not in ran:
+        if launch.request.has_work and (launch.kernel, launch.file) not in ran:
             yield Entry("launch", "unchecked", what, "round the grid up with triton.cdiv, or use larger sizes")
         else:
             yield Entry("launch", "named", what)

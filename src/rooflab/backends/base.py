@@ -1,4 +1,4 @@
-"""What the dry and the emulated backend share: the device, the account's entries for launches, and the front ends."""
+"""What the dry and the emulated backend share: running a launch, its entries in the account, the front ends."""
 
 import contextlib
 import re
@@ -8,14 +8,17 @@ from typing import IO, TYPE_CHECKING, Any
 
 from rooflab.backends.failures import Failures, excused
 from rooflab.backends.probe import Probe
+from rooflab.checks.rules import Fault
 from rooflab.errors import RooflabError, machine_error
+from rooflab.examine import Mode
 from rooflab.frontends.stand_in import ACTIVE, Placeholder, StandIn, Tell
 from rooflab.frontends.triton.call import Call
 from rooflab.frontends.triton.driver import launching_on, too_large
+from rooflab.frontends.triton.examining import Examiner
 from rooflab.hardware import AMD_TARGETS, Gpu, find_architecture
 from rooflab.hardware.target import require_triton
-from rooflab.isa.launch import Launch
 from rooflab.isa.places import display_path
+from rooflab.launch import Launch
 from rooflab.user_code import calling_line
 from rooflab.verdict import Entry
 
@@ -52,12 +55,11 @@ class Backend(StandIn):
     tensors: "GpuTensors"
 
     def __init__(self, gpu: Gpu, tell: Tell, settings: Settings) -> None:
-        from rooflab.backends.device import Device
         from rooflab.frontends.torch.addresses import TensorMemory
 
         super().__init__(gpu, tell)
         self.settings, self.memory = settings, TensorMemory(dry=not settings.emulate)
-        self.device, self.failures = Device(gpu, self.memory, settings.limited), Failures(self)
+        self.examiner, self.failures = Examiner(gpu, gpu.id), Failures(self)
         self._placeholders: set[Placeholder] = set()
 
     def keep(self, launch: Launch) -> None:
@@ -85,25 +87,28 @@ class Backend(StandIn):
                 "give the grid whole numbers from 0" if call.refusal else "make that tensor with `device=`, or move it"
             )
             message = f"{type(error).__name__}: {error}"
-            finding = launch.finding("launch-refused", calling_line(), message, "the kernel does not run", fix)
-            return error, launch.with_findings([finding])
+            return error, launch.with_fault(
+                Fault("launch-refused", calling_line(), message, "the kernel does not run", fix)
+            )
         return None, launch
 
     def execute(
         self, call: Call, binary: Any, launch: Launch, progress: Callable[[int, int], None] | None = None
     ) -> Launch:
-        """`launch` with what the emulator finds. If the emulator itself fails, the launch is unchecked."""
+        """The record of running a `launch` that has only been read. If the emulator itself fails, it is unchecked."""
         from rooflab.frontends.torch.sides import unseen
 
+        probe = self.settings.probe
+        before, after = probe.hooks(launch) if probe else ({}, {})
+        mode = Mode(not self.settings.emulate, self.settings.limited, before, after, progress)
         try:
             with unseen():
-                return self.device.run(call, binary, launch, progress)
+                return replace(self.examiner.run(call, binary, self.memory, mode), calls=launch.calls)
         except Exception as error:
             if fault := machine_error(error):
                 self.give_up(fault)
             message, fix = f"rooflab failed on this kernel: {type(error).__name__}: {error}", "report it to rooflab"
-            finding = launch.finding("unsupported-instruction", None, message, "the launch is not checked", fix)
-            return launch.with_findings([finding])
+            return launch.with_fault(Fault("unsupported-instruction", None, message, "the launch is not checked", fix))
 
     def not_compiled(self, call: Call, error: Exception, log: IO[bytes]) -> Launch | RooflabError:
         """`call` as a `compile-error`, unless the cause is not the kernel's. `log` has what the compiler printed."""
@@ -115,7 +120,7 @@ class Backend(StandIn):
                 f"Triton {triton.__version__} cannot compile for {self.gpu.arch}; use one that has this target"
             )
         fault = machine_error(error, folder=f"{triton.knobs.cache.dir} (Triton's cache)")
-        return fault or replace(call.failed(error, printed, self.gpu.id, self.target), autotune=call.autotune)
+        return fault or self.examiner.not_compiled(call, error, printed)
 
     def read_placeholder(self) -> None:
         if (event := Placeholder(calling_line())) not in self._placeholders:

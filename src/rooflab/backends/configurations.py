@@ -10,11 +10,12 @@ from rooflab.backends.account import is_empty
 from rooflab.backends.agreement import Difference, bits, difference
 from rooflab.backends.contents import Contents, reachable
 from rooflab.backends.disputes import Alternative, Dispute
+from rooflab.checks.rules import Fault
 from rooflab.frontends.stand_in import Progress, Tuning
 from rooflab.frontends.torch.sides import unseen
 from rooflab.frontends.triton.call import Call
 from rooflab.frontends.triton.outputs import Outputs
-from rooflab.isa.launch import Launch
+from rooflab.launch import Launch
 from rooflab.verdict import Entry
 
 if TYPE_CHECKING:
@@ -158,9 +159,7 @@ class ComparedTuning(Tuning):
         if changed and winner.config == reference.call.config:
             message = f"the autotuner's timing runs change the result of the call that tunes: {changed[0].text}"
             cost = "the first call for each key is wrong, on a card too"
-            self._backend.keep(
-                launch.with_findings([launch.finding("tuning-side-effect", None, message, cost, _RESET)])
-            )
+            self._backend.keep(launch.with_fault(Fault("tuning-side-effect", None, message, cost, _RESET)))
         else:
             self._backend.disputes.expect(self._side_effects, at_once=True)
         return binary

@@ -14,11 +14,12 @@ import torch
 
 from rooflab.backends.agreement import Difference, difference
 from rooflab.backends.contents import Contents, flat, reachable
+from rooflab.checks.rules import Fault
 from rooflab.frontends.torch.sides import each_tensor, storage_of, tensors_in, unseen, written_by
 from rooflab.frontends.torch.values import Watcher
 from rooflab.frontends.triton.call import Call
 from rooflab.frontends.triton.outputs import Output, Outputs
-from rooflab.isa.launch import Launch
+from rooflab.launch import Launch
 from rooflab.verdict import Entry
 
 if TYPE_CHECKING:
@@ -99,10 +100,10 @@ class Disputes(Watcher):
 
     def _confirm(self, dispute: Dispute, found: Difference) -> None:
         cost = "the result depends on which configuration the autotuner picks"
-        finding = dispute.done.finding("configs-disagree", None, f"{dispute.message}: {found.text}", cost, dispute.fix)
+        fault = Fault("configs-disagree", None, f"{dispute.message}: {found.text}", cost, dispute.fix)
         self._open.remove(dispute)
         self._backend.tell(replace(dispute.entry, status="checked"))
-        self._backend.keep(replace(dispute.done, calls=0).with_findings([finding]))
+        self._backend.keep(replace(dispute.done, calls=0).with_fault(fault))
 
     def _dismiss(self, dispute: Dispute) -> None:
         what = f"the configurations of {dispute.call.name} differ only in scratch space, which changes no result"

@@ -12,14 +12,16 @@ from rooflab.backends.base import Backend, MissingTarget, Settings, is_emulated
 from rooflab.backends.children import with_children
 from rooflab.backends.events import launches_to
 from rooflab.backends.failures import excused, skipped_configuration
+from rooflab.checks.findings import Unchecked
 from rooflab.frontends.stand_in import KNOW_THE_VALUE, Progress, Tell, Tuning, Withdrawn
 from rooflab.frontends.triton.autotuner import is_skipped_by_tuner
 from rooflab.frontends.triton.call import Call, compiler_output
 from rooflab.frontends.triton.driver import launching_on
 from rooflab.frontends.triton.outputs import Outputs
 from rooflab.hardware import Gpu, example_gpu
-from rooflab.isa.launch import Launch
 from rooflab.isa.places import Place, display_path
+from rooflab.launch import DistinctLaunches, Launch
+from rooflab.predict.prediction import Prediction
 from rooflab.process import Copies, Died
 from rooflab.user_code import calling_line
 from rooflab.verdict import Entry
@@ -234,7 +236,7 @@ class DryRun(Backend):
         written = frozenset(name for name, _ in call.tensors() if outputs.may_write(name))
         if not is_wanted:
             return _Examined(None, written)
-        launch = replace(call.read(binary, self.gpu.id, self.target), autotune=call.autotune)
+        launch = self.examiner.read(call, binary)
         refusal, launch = self.refusal(call, binary, launch, refused)
         if refusal:
             return _Examined(launch, frozenset(), True, is_skipped_by_tuner(refusal))
@@ -297,16 +299,16 @@ class DryRun(Backend):
 def _after_a_guess(launch: Launch, where: str) -> Launch:
     """Without a time, and with the errors that a wrong size can cause only as possible."""
     doubtful = [each for each in launch.errors if each.rule in _OF_SIZES]
+    condition = f"is possible, if the placeholder at {where} is right"
     possible = tuple(
-        {"file": each.file, "line": each.line, "kind": "possible", "rule": each.rule}
-        | {"message": f"{each.rule} is possible, if the placeholder at {where} is right: {each.message}"}
+        Unchecked(Place(each.file, each.line), "possible", f"{each.rule} {condition}: {each.message}", each.rule)
         for each in doubtful
     )
-    findings = tuple(replace(each, cost_us=None) for each in launch.findings if each not in doubtful)
-    times: Any = dict.fromkeys(["floor_us", *(name for name in vars(launch) if name.startswith("predicted_"))])
-    times["predicted_notes"] = (f"no time is predicted after the placeholder at {where}",)
     return replace(
-        launch, findings=findings, unchecked=launch.unchecked + possible, costliest_lines=(), work=None, **times
+        launch,
+        findings=tuple(replace(each, cost_us=None) for each in launch.findings if each not in doubtful),
+        observed=replace(launch.observed, unchecked=launch.observed.unchecked + possible),
+        prediction=Prediction(predicted_notes=(f"no time is predicted after the placeholder at {where}",)),
     )
 
 
@@ -320,8 +322,8 @@ def dry(gpu: str | Gpu, keep: Callable[[Launch], None], tell: Tell | None = None
 
 def _launches(kind: type[DryRun], fn: Callable[[], object], gpu: Gpu) -> list[Launch]:
     """Only Triton sees the GPU here, which is all that a launcher with meta tensors needs."""
-    kept: list[Launch] = []
-    backend = kind(gpu, launches_to(kept.append), Settings())
+    kept = DistinctLaunches()
+    backend = kind(gpu, launches_to(kept.add), Settings())
     try:
         with launching_on(backend):
             fn()
@@ -329,7 +331,7 @@ def _launches(kind: type[DryRun], fn: Callable[[], object], gpu: Gpu) -> list[La
         backend.settle()
     if backend.fault:
         raise backend.fault
-    return kept
+    return list(kept)
 
 
 def compile_launches(fn: Callable[..., object], /, *args: Any, gpu: str | Gpu, **kwargs: Any) -> list[Launch]:
@@ -339,9 +341,7 @@ def compile_launches(fn: Callable[..., object], /, *args: Any, gpu: str | Gpu, *
     """
     from rooflab.frontends.torch.tensors import to_meta
 
-    kept = _launches(DryRun, functools.partial(fn, *to_meta(args), **to_meta(kwargs)), example_gpu(gpu))
-    distinct = {id(launch): launch for launch in kept}.values()
-    return [replace(launch, calls=sum(each is launch for each in kept)) for launch in distinct]
+    return _launches(DryRun, functools.partial(fn, *to_meta(args), **to_meta(kwargs)), example_gpu(gpu))
 
 
 class _CompileOnly(DryRun):

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import tempfile
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from rooflab.frontends.stand_in import NotEmulated, Progress, Tell, Tuning, With
 from rooflab.frontends.triton.call import Call, compiler_output
 from rooflab.frontends.triton.compiling import is_cached
 from rooflab.hardware import AMD_TARGETS, Gpu, example_gpu
-from rooflab.isa.launch import Launch
+from rooflab.launch import Launch
 from rooflab.process import Copies
 
 if TYPE_CHECKING:
@@ -38,10 +38,9 @@ class Emulation(Backend):
 
         check_emulated(gpu)
         super().__init__(gpu, tell, settings)
-        self.disputes, self.device.probe = Disputes(self), settings.probe
+        self.disputes = Disputes(self)
         self.tensors = RealTensors(self, self.memory.address, self.disputes)
         self.timing: ComparedTuning | None = None
-        self._read: dict[Hashable, Launch] = {}
         self._compiles_ahead = False
 
     def replay_graph(self) -> None:
@@ -94,9 +93,7 @@ class Emulation(Backend):
         try:
             self.tell(Progress(f"{done}; compiling {call.name}"))
             binary = self._compile(call)
-            if (key := (binary.hash, call.key)) not in self._read:
-                self._read[key] = call.read(binary, self.gpu.id, self.target)
-            launch = replace(self._read[key], autotune=call.autotune, calls=calls)
+            launch = replace(self.examiner.read(call, binary), calls=calls)
             error, launch = self.refusal(call, binary, launch, self.tensors.refusal(call))
             if error:
                 self.failures.add(call, launch, error)

@@ -6,58 +6,57 @@ from typing import NamedTuple
 
 from rooflab.frontends.stand_in import Event, Placeholder, Tell, Withdrawn
 from rooflab.hardware import Gpu
-from rooflab.isa.launch import Launch
 from rooflab.isa.places import Place
+from rooflab.launch import DistinctLaunches, Launch
 from rooflab.verdict import Entry
 
 
-def launches_to(keep: Callable[[Launch], None], tell: Tell | None = None) -> Tell:
+def launches_to(keep: Callable[[Launch], object], tell: Tell | None = None) -> Tell:
     """Gives `keep` the launches, and `tell` the other events."""
-    return lambda event: keep(event) if isinstance(event, Launch) else tell(event) if tell else None
 
+    def route(event: Event) -> None:
+        if isinstance(event, Launch):
+            keep(event)
+        elif tell:
+            tell(event)
 
-def _identity(launch: Launch) -> Hashable:
-    """Launches with the same identity share a row of the report. Known values can change what one does."""
-    given = repr((launch.config, launch.arguments, launch.predicted_us, launch.error))
-    return launch.kernel, launch.file, launch.code_hash, launch.grid, given, launch.counters is None
+    return route
 
 
 class Again(NamedTuple):
-    """The launch with this number, counting those that were sent whole, has happened again."""
+    """The distinct launch with this number has had more `calls`, and nothing else is new."""
 
     number: int
+    calls: int
 
 
 class Sender:
-    """Sends each distinct launch whole only once: it holds its machine code, and a test suite makes thousands."""
+    """Sends a launch whole only if something in it is new, since it holds its machine code."""
 
     def __init__(self, send: Callable[[Event | Again], None]) -> None:
-        self._send, self._numbers = send, dict[Hashable, int]()
+        self._send, self._sent = send, DistinctLaunches()
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Launch):
-            found = tuple((each.rule, each.severity, each.file, each.line) for each in event.findings)
-            key = _identity(event), found, repr(event.unchecked), event.calls
-            if key in self._numbers:
-                self._send(Again(self._numbers[key]))
-                return
-            self._numbers[key] = len(self._numbers)
-        self._send(event)
+        if isinstance(event, Launch) and not self._sent.add(event):
+            self._send(Again(self._sent.number_of(event), event.calls))
+        else:
+            self._send(event)
 
 
 class Receiver:
     """The other end of one Sender."""
 
     def __init__(self, tell: Tell) -> None:
-        self._tell, self._launches = tell, list[Launch]()
+        self._tell, self._received = tell, DistinctLaunches()
         self._by_code: dict[Hashable, Launch] = {}
 
     def __call__(self, event: Event | Again) -> None:
         if isinstance(event, Again):
-            event = self._launches[event.number]
+            event = replace(self._received[event.number], calls=event.calls)
         elif isinstance(event, Launch):
+            # Launches of one kernel on many sizes share one copy of its code.
             first = self._by_code.setdefault((event.file, event.line, event.assembly), event)
-            self._launches.append(event := replace(event, program=first.program, assembly=first.assembly))
+            self._received.add(event := replace(event, machine_code=first.machine_code, assembly=first.assembly))
         self._tell(event)
 
 
@@ -68,12 +67,8 @@ class Run:
     gpu: Gpu
     placeholders: list[Place] = field(default_factory=list)
     result: object = None
-    _launches: dict[Hashable, Launch] = field(default_factory=dict)
+    launches: DistinctLaunches = field(default_factory=DistinctLaunches)
     _entries: dict[Hashable, Entry] = field(default_factory=dict)
-
-    @property
-    def launches(self) -> list[Launch]:
-        return list(self._launches.values())
 
     @property
     def entries(self) -> list[Entry]:
@@ -86,8 +81,7 @@ class Run:
 
     def add(self, event: Event) -> None:
         if isinstance(event, Launch):
-            old = self._launches.get(key := _identity(event))
-            self._launches[key] = _merged(old, event) if old else event
+            self.launches.add(event)
         elif isinstance(event, Entry):
             self._entries[event.key] = event
         elif isinstance(event, Withdrawn):
@@ -98,11 +92,3 @@ class Run:
 
 def is_stop(entry: Entry) -> bool:
     return entry.kind in ("script", "test") and entry.status in ("failed", "unchecked")
-
-
-def _merged(old: Launch, new: Launch) -> Launch:
-    had = {(each.rule, each.severity, each.file, each.line) for each in old.findings}
-    findings = [each for each in new.findings if (each.rule, each.severity, each.file, each.line) not in had]
-    unchecked = old.unchecked + tuple(each for each in new.unchecked if each not in old.unchecked)
-    merged = replace(old, calls=old.calls + new.calls, unchecked=unchecked)
-    return merged.with_findings(findings) if findings else merged

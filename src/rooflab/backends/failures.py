@@ -8,8 +8,8 @@ from rooflab.errors import causes
 from rooflab.frontends.stand_in import Withdrawn
 from rooflab.frontends.triton.autotuner import is_skipped_by_tuner
 from rooflab.frontends.triton.call import Call
-from rooflab.isa.launch import Launch
 from rooflab.isa.places import display_path
+from rooflab.launch import Launch
 from rooflab.verdict import Entry
 
 if TYPE_CHECKING:

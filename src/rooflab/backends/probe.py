@@ -3,19 +3,19 @@
 import functools
 import linecache
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from rooflab.emulator.waves import AGPR, EXEC, M0, VCC, VGPR, Waves
-from rooflab.isa.launch import Launch
+from rooflab.emulator.machine import Hooks, Waves
+from rooflab.emulator.registers import AGPR, EXEC, M0, VCC, VGPR
 from rooflab.isa.places import Place
+from rooflab.launch import Launch
 
 _REGISTER = re.compile(r"(?<![\w.])(?:([vas])(?:(\d+)|\[(\d+):(\d+)\])|(vcc|exec|m0)(_lo|_hi)?)(?!\w)")
 _FIRST = {"v": VGPR, "a": AGPR, "s": 0, "vcc": VCC, "exec": EXEC, "m0": M0}
-Hooks = dict[int, Callable[[Waves], None]]
 
 
 class Operand(NamedTuple):
@@ -26,7 +26,7 @@ class Operand(NamedTuple):
     dwords: np.ndarray
 
 
-class Execution(NamedTuple):
+class Snapshot(NamedTuple):
     """What an instruction read, and what it left. `active` has the lanes that were on."""
 
     text: str
@@ -61,7 +61,7 @@ class Probe:
     wave: int
     trip: int
     launch: Launch | None = None
-    executions: list[Execution] = field(default_factory=list)
+    executions: list[Snapshot] = field(default_factory=list)
 
     def on_the_line(self, launch: Launch) -> list[int]:
         places = {each.place for each in launch.instructions} if self.kernel in (None, launch.kernel) else set()
@@ -76,17 +76,17 @@ class Probe:
         chosen = [index for index in self.on_the_line(launch) if self.only in launch.instructions[index].name]
         if self.launch or not chosen:
             return {}, {}
-        self.launch, trips, started = launch, dict.fromkeys(chosen, 0), dict[int, Execution]()
+        self.launch, executed, started = launch, dict.fromkeys(chosen, 0), dict[int, Snapshot]()
 
         def before(index: int, waves: Waves) -> None:
             if (where := self._find(waves)) is None:
                 return
-            trips[index] += 1
-            if trips[index] == self.trip + 1:
+            executed[index] += 1
+            if executed[index] == self.trip + 1:
                 _, text, place, *_ = launch.instructions[index]
                 active = np.broadcast_to(True if waves.active is None else waves.active, waves.shape)[where]
                 operands = [Operand(name, False, _read(waves, keys, where)) for name, keys in _named(text)]
-                started[index] = Execution(text, place, source_of(launch, place), active, operands)
+                started[index] = Snapshot(text, place, source_of(launch, place), active, operands)
 
         def after(index: int, waves: Waves) -> None:
             if (execution := started.pop(index, None)) and (where := self._find(waves)):

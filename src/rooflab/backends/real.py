@@ -3,15 +3,15 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 from rooflab.frontends.triton.call import Call
+from rooflab.frontends.triton.examining import Examiner
 from rooflab.hardware import usable_device
 from rooflab.hardware.target import current_target, require_triton, standing_in
-from rooflab.isa.launch import Launch
+from rooflab.launch import DistinctLaunches, Launch
 
 
 @contextlib.contextmanager
@@ -41,14 +41,10 @@ def record_launches() -> Iterator[list[Launch]]:
 
     target = current_target()
     device = None if standing_in() or target.arch == "interpreter" else usable_device(torch.cuda.current_device())
-    launches: list[Launch] = []
-    numbers: dict[Hashable, int] = {}
+    launches, examiner = DistinctLaunches(), Examiner(target, device.label if device else target.arch)
 
     def listen(call: Call) -> None:
-        if (number := numbers.setdefault(call.key, len(launches))) < len(launches):
-            launches[number] = replace(launches[number], calls=launches[number].calls + 1)
-        else:
-            launches.append(call.read(call.compile(), device.label if device else target.arch, target))
+        launches.add(examiner.read(call, call.compile()))
 
     with watch_launches(listen):
         yield launches

@@ -9,10 +9,10 @@ from typing import Any
 from rooflab.api.emulate import emulate
 from rooflab.api.inspect import inspect
 from rooflab.api.subject import CANDIDATE_TIMEOUT_S
+from rooflab.checks.rules import RULES
 from rooflab.cli.options import add_gpu, add_size
 from rooflab.errors import RooflabError
 from rooflab.files import bundled
-from rooflab.isa.launch import RULES
 from rooflab.report.inspection import Inspection
 from rooflab.report.table import Report
 

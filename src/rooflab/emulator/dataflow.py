@@ -1,4 +1,4 @@
-"""What the code alone shows: which instructions a value comes from, and which run under a narrowed EXEC mask."""
+"""Static analysis: which instructions a value comes from, and which run under a narrowed EXEC mask."""
 
 import bisect
 import functools
@@ -7,11 +7,8 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
-from rooflab.emulator.code import Code
-from rooflab.emulator.operands import Step
-from rooflab.emulator.waves import ALL_BITS, EXEC, VGPR
-from rooflab.isa.control_flow import Loop
-from rooflab.isa.machine_code import is_scratch
+from rooflab.emulator.code import Code, Step
+from rooflab.emulator.registers import ALL_BITS, EXEC, VGPR
 
 # An instruction, and a register that it reads.
 Use = tuple[int, int]
@@ -35,7 +32,7 @@ class Dataflow:
 
     def __init__(self, code: Code) -> None:
         self.flow, self.steps = code.flow, code.all_steps()
-        self._scratch = {step.index for step in self.steps if is_scratch(code.instructions[step.index])}
+        self._scratch = {step.index for step in self.steps if step.decoded.is_scratch}
         self.accesses = frozenset(step.index for step in self.steps if step.check and step.index not in self._scratch)
         self._lds_writes = [step.index for step in self.steps if step.writes_lds]
         self._scratch_writes = [index for index in sorted(self._scratch) if not self.steps[index].writes]
@@ -99,13 +96,15 @@ class Dataflow:
         """The instructions that the addresses, masks and branches depend on. The others only compute data."""
         return self.steering | self.sources(use for index in sorted(self.accesses) for use in self.address_uses(index))
 
-    def waits_for_memory(self, loop: Loop) -> bool:
-        """Whether a value that the loop loads may decide when it ends."""
-        inside = set(self.flow.instructions_of(loop))
-        steps = [self.steps[index] for index in inside]
+    def polls(self, index: int) -> bool:
+        """Whether a value that is loaded in the loops around this instruction may end them. True if it is in none."""
+        if not (loops := self.flow.loops_around(index)):
+            return True
+        inside = set(self.flow.instructions_of(loops[0]))
+        steps = [self.steps[each] for each in inside]
         deciding = [step for step in steps if is_conditional(step) or writes_exec(step)]
         sources = self.sources(use for step in deciding for use in self.uses(step.index))
-        return any(self.steps[index].unit in ("memory", "lds") for index in sources & inside)
+        return any(self.steps[each].unit in ("memory", "lds") for each in sources & inside)
 
     def end_of_mask(self, index: int) -> int | None:
         """The instruction that turns the lanes back on which this one turns off. Inner regions are stepped over."""

@@ -9,7 +9,7 @@ from rooflab.errors import RooflabError
 
 SLOT_BITS = 34
 _SLOTS = 1 << (47 - SLOT_BITS)
-# A 32-bit element offset that wraps lands up to 2^35 bytes before its tensor.
+# A 32-bit element offset that wraps lands up to 2^35 bytes before its allocation.
 _GUARD_SLOTS = 4
 _FIRST_SLOT = 8
 _ELEMENTS = {size: np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}") for size in range(1, 65)}
@@ -19,13 +19,13 @@ def slot_address(slot: int) -> int:
     return (2 * slot + 1) << (SLOT_BITS - 1)
 
 
-# What the runtime gives every launch: its arguments, the code's constants, and the buffer that printing goes through.
-ARGUMENTS, CONSTANTS, HOSTCALL = (slot_address(slot) for slot in (1, 2, 3))
+# What the runtime gives every launch: its arguments, the kernel's image, and the buffer that printing goes through.
+ARGUMENTS, IMAGE, HOSTCALL = (slot_address(slot) for slot in (1, 2, 3))
 
 
 @dataclass(eq=False)
 class Allocation:
-    """`data` is the storage's bytes, or None where a dry run does not know them."""
+    """`data` is None where a dry run does not know it. What the runtime provides has no `slots`."""
 
     address: int
     nbytes: int

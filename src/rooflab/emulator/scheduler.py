@@ -1,22 +1,26 @@
-"""Runs a batch of workgroups. The waves at the lowest address run together, so those that parted meet again.
+"""Runs a launch's workgroups. The waves at the lowest address go first, so waves that took different paths meet again.
 
 A dry run goes by the order of the control flow instead, in which all the waves in a loop begin each iteration together.
 """
 
 import hashlib
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rooflab.emulator.events import Stopped
-from rooflab.emulator.findings import Doubt
-from rooflab.emulator.lds import Lds
-from rooflab.emulator.operands import Unsupported
-from rooflab.emulator.waves import Waves, bitset
+from rooflab.emulator.dataflow import Dataflow
+from rooflab.emulator.machine import Batch, Machine, Observer, Waves
+from rooflab.emulator.registers import WaveRegisters, bitset
+from rooflab.emulator.start import set_registers
+from rooflab.emulator.stops import Stopped, Stuck, Trapped, UnknownInstruction, Unsupported
 
-if TYPE_CHECKING:
-    from rooflab.emulator.machine import Machine
+ShowProgress = Callable[[int, int], None]
+"""Gets how many workgroups have ended, and how many there are."""
 
+# Enough lanes that numpy's cost for a call is small beside its work, and few enough that registers stay in cache.
+_BATCH_DWORDS, _FEWEST_LANES, _MOST_LANES = 2**21, 2**14, 2**16
+# Under a lock one workgroup goes on at a time, and all the others' registers are copied each time.
+_CONTENDING_LANES = 2**12
 _READY, _YIELDED, _AT_BARRIER, _ENDED = range(4)
 _NEVER = 2**31
 # A loop lets other waves run each time that it polls memory, and after this many iterations in any case.
@@ -26,19 +30,65 @@ _MOST_POLLS = 2**14
 _DEEPEST_SPLIT = 8
 
 
-class Batch:
-    """`ordinals` numbers the workgroups within the launch."""
+def run(machine: Machine, observers: Sequence[Observer], progress: ShowProgress | None = None) -> bool:
+    """Whether every workgroup ran to its end."""
+    machine.observers, stop = observers, None
+    with np.errstate(all="ignore"):
+        try:
+            for observer in observers:
+                observer.start()
+            _run_batches(machine, progress)
+        except Stopped as raised:
+            stop = raised.with_traceback(None)
+        for observer in observers:
+            observer.finish(stop)
+    return stop is None
 
-    def __init__(self, machine: "Machine", ordinals: np.ndarray) -> None:
-        self.machine, self.ordinals = machine, ordinals
-        self.shape = (len(ordinals), machine.dispatch.warps)
-        self.lds = Lds(len(ordinals), machine.dispatch.lds_bytes, machine.dry)
+
+def _batch_size(machine: Machine) -> int:
+    registers = machine.code.kernel.metadata.get("vgpr_count") or 1
+    lanes = (
+        _CONTENDING_LANES if machine.code.swaps else min(max(_BATCH_DWORDS // registers, _FEWEST_LANES), _MOST_LANES)
+    )
+    return max(1, lanes // (machine.lanes * machine.setup.waves))
+
+
+def _run_batches(machine: Machine, progress: ShowProgress | None) -> None:
+    """More workgroups start when those running have ended or can only wait, if the card has room for them."""
+    count, size, resident = machine.count, _batch_size(machine), max(1, machine.setup.resident)
+    started, running = 0, list[_Scheduler]()
+    while started < count or running:
+        version, waiting = machine.version, sum(each.unfinished for each in running)
+        room = count - started if machine.dry else min(size, count - started, resident - waiting)
+        if room > 0:
+            running.insert(0, _Scheduler(machine, np.arange(started, started + room)))
+            started += room
+        for each in running:
+            while each.take_turn() and each.unfinished:
+                if progress:
+                    progress(started - each.unfinished, count)
+        running = [each for each in running if each.unfinished]
+        if room <= 0 and version == machine.version and waiting == sum(each.unfinished for each in running):
+            ordinal, index = running[-1].waiting_at()
+            raise Stuck(index, ordinal, count - started)
+        if progress:
+            progress(started, count)
+
+
+class _Scheduler:
+    """Starts a batch of workgroups, and keeps where each of its waves is."""
+
+    def __init__(self, machine: Machine, ordinals: np.ndarray) -> None:
+        self.machine, self.batch = machine, Batch(machine, ordinals)
+        self.shape, self.whole = self.batch.shape, self.batch.whole
         self.pc, self.state = np.full(self.shape, machine.code.entry), np.full(self.shape, _READY)
-        self.whole = Waves(self, np.arange(self.shape[0]), np.arange(self.shape[1]))
+        set_registers(self.whole, machine.code.kernel, machine.dispatch, machine.arguments, machine.ids(ordinals))
+        if machine.steering:
+            machine.steering.prepare(self.whole)
+        self._watchers = [each.block for each in machine.observers if type(each).block is not Observer.block]
         # Each set comes after the one that it split from.
         self._sets = [self.whole]
         self._ranks = machine.code.flow_ranks if machine.dry else np.arange(len(machine.code.instructions) + 1)
-        self.notes: dict[object, Any] = {}  # by observer
         self._seen: set[bytes] = set()
         self._idle_since, self._idle_turns, self._polls, self._polled = -1, 0, 0, -1
 
@@ -54,7 +104,7 @@ class Batch:
             if len(groups := np.flatnonzero(arrived.any(1) & (self.state >= _AT_BARRIER).all(1))):
                 self.state[groups] = np.where(arrived[groups], _READY, _ENDED)
                 for observer in self.machine.observers:
-                    observer.release(self, groups)
+                    observer.release(self.batch, groups)
             ready = np.where(self.state == _READY, self._ranks[self.pc], _NEVER)
             if (first := int(ready.min())) == _NEVER:
                 return not self.unfinished or self._may_go_on()
@@ -66,13 +116,13 @@ class Batch:
     def waiting_at(self) -> tuple[int, int]:
         """A workgroup that has not ended, and where one of its waves spins."""
         group, wave = np.argwhere(self.state == _YIELDED)[0]
-        return int(self.ordinals[group]), int(self.pc[group, wave])
+        return int(self.batch.ordinals[group]), int(self.pc[group, wave])
 
     def _set_of(self, groups: np.ndarray, waves: np.ndarray) -> Waves:
-        """Sets that these waves have left, or that they cut across, hand their registers back first."""
+        """The set of exactly these waves. Sets that hold only some of them first hand their registers back."""
         members = bitset(groups[:, None] & waves)
-        closing: set[Waves] = set()
-        depths = {self.whole: 0}
+        closing: set[WaveRegisters] = set()
+        depths: dict[WaveRegisters, int] = {self.whole: 0}
         for each in self._sets[1:]:
             assert each.parent
             depths[each] = depths[each.parent] + 1
@@ -85,31 +135,31 @@ class Batch:
         self._sets = [each for each in self._sets if each not in closing]
         found = next(each for each in reversed(self._sets) if each.members & members == members)
         if found.members != members:
-            self._sets.append(found := Waves(self, np.flatnonzero(groups), np.flatnonzero(waves), found))
+            self._sets.append(found := Waves(self.batch, np.flatnonzero(groups), np.flatnonzero(waves), found))
         found.read_exec()
         return found
 
     def _run(self, waves: Waves, pc: int, others: int) -> None:
-        """Until these waves part, stop, or pass the rank at which `others` are ready."""
+        """Until these waves take different paths, stop, or pass the rank at which `others` are ready."""
         machine, state, iterations, ranks = self.machine, _READY, 0, self._ranks
-        observers, dry, index = machine.observers, machine.dry_run, pc
+        watchers, steering, index = self._watchers, machine.steering, pc
         target: int | np.ndarray = pc
         try:
             while state == _READY and isinstance(target, int) and ranks[target] < others:
                 block = machine.code.block(target)
-                for observer in observers:
-                    observer.block(waves, block)
-                for index, run in machine.runs_of(block):  # noqa: B007  (an error names the index)
-                    run(waves)
+                for watch in watchers:
+                    watch(waves, block)
+                for index, action in machine.runs_of(block):  # noqa: B007  (an error names the index)
+                    action(waves)
                 index = block.start + len(block.steps) - 1
                 control, target = block.control, index + 1
                 if control is None:
                     continue
                 if control.run:
-                    target = dry.guesses.branch(waves, control) if dry else control.run(waves)
+                    target = steering.branch(waves, control) if steering else control.run(waves)
                     if not isinstance(target, int) and target.min() == target.max():
                         target = int(target.flat[0])
-                    if not dry and np.any(again := target <= index) and "branch" in control.name:
+                    if not steering and np.any(again := target <= index) and "branch" in control.name:
                         iterations += 1
                         if machine.polled != -1 or iterations == _ITERATIONS_A_TURN:
                             self._polls = self._polls + 1 if self._polled == machine.polled != -1 else 0
@@ -120,14 +170,12 @@ class Batch:
                 elif control.name == "s_endpgm":
                     state = _ENDED
                     waves.forget()
-                elif "barrier" in control.name:
+                elif control.decoded.effect == "barrier":
                     state = self._arrive(waves, index)
                 else:
-                    machine.trap(waves, index)
+                    raise Trapped(index, waves.ordinal)
         except Unsupported as error:
-            text = machine.code.instructions[index].text
-            machine.fault("unsupported-instruction", index, f"`{text}` cannot be emulated: {error}", Doubt.NONE)
-            raise Stopped from error
+            raise UnknownInstruction(index, str(error)) from error
         self.state[waves.where], self.pc[waves.where] = state, target
 
     def _arrive(self, waves: Waves, index: int) -> int:
@@ -136,7 +184,7 @@ class Batch:
         if len(waves.waves) < self.shape[1]:
             return _AT_BARRIER
         for observer in self.machine.observers:
-            observer.release(self, waves.groups)
+            observer.release(self.batch, waves.groups)
         return _READY
 
     def _may_go_on(self) -> bool:
@@ -148,9 +196,9 @@ class Batch:
         if self._idle_turns < 3:
             return True
         self._set_of(np.ones(self.shape[0], bool), np.ones(self.shape[1], bool))
-        digest = hashlib.blake2b(self.pc.tobytes() + self.lds.data.tobytes())
+        digest = hashlib.blake2b(self.pc.tobytes() + self.batch.lds.data.tobytes())
         for _, value in sorted(self.whole.registers.items()):
             digest.update(value.tobytes())
         is_new = digest.digest() not in self._seen
         self._seen.add(digest.digest())
-        return is_new and (self._polls < _MOST_POLLS or not self.machine.waits_for_memory(self.waiting_at()[1]))
+        return is_new and (self._polls < _MOST_POLLS or not Dataflow.of(self.machine.code).polls(self.waiting_at()[1]))

@@ -1,45 +1,55 @@
 """What the runtime and the dispatcher set up before a wave's first instruction."""
 
 import struct
-from collections.abc import Mapping
 
 import numpy as np
 
-from rooflab.emulator.events import Dispatch, Pointer
-from rooflab.emulator.memory import ARGUMENTS, HOSTCALL
-from rooflab.emulator.transfers import SCRATCH_DESCRIPTOR
-from rooflab.emulator.waves import ALL_BITS, EXEC, MODE, TTMP, VGPR, Waves, collapse, uniform
-from rooflab.isa.program import Program
+from rooflab.emulator.dispatch import Dispatch
+from rooflab.emulator.memory import ARGUMENTS, HOSTCALL, IMAGE
+from rooflab.emulator.registers import ALL_BITS, EXEC, MODE, TTMP, VGPR, WaveRegisters, collapse, uniform
+from rooflab.isa.kernel import Kernel
 
+# The last word of the descriptor through which gfx90a reaches scratch.
+SCRATCH_DESCRIPTOR = 0x5C7A7C40
 # The dispatch packet and the queue lie before the arguments.
 _PACKET_BYTES = 512
 
 
-def argument_bytes(program: Program, dispatch: Dispatch, lanes: int) -> np.ndarray:
+def argument_bytes(kernel: Kernel, dispatch: Dispatch) -> np.ndarray:
     """The dispatch packet, then the kernel's arguments, hidden ones included."""
-    threads = (dispatch.warps * lanes, 1, 1)
-    sizes = [min(ALL_BITS, count * size) for count, size in zip(dispatch.grid, threads, strict=True)]
-    data = bytearray(struct.pack("<4x3H2x3I", *threads, *sizes).ljust(_PACKET_BYTES, b"\0"))
-    data += bytes(max((each.offset + each.size for each in program.parameters), default=0) + 128)
+    sizes = [min(ALL_BITS, count * size) for count, size in zip(dispatch.grid, dispatch.block, strict=True)]
+    lds_bytes = kernel.static_lds_bytes + dispatch.lds_bytes
+    packet = struct.pack("<4x3H2x3I4xI", *dispatch.block, *sizes, lds_bytes).ljust(_PACKET_BYTES, b"\0")
+    declared = max((each.offset + each.size for each in kernel.parameters), default=0)
+    data = bytearray(packet + dispatch.arguments.ljust(declared, b"\0") + bytes(128))
     hidden = {
         "grid_dims": 3,
         "dynamic_lds_size": dispatch.lds_bytes,
         "hostcall_buffer": HOSTCALL,
         "queue_ptr": ARGUMENTS,
     }
-    for axis, count, size in zip("xyz", dispatch.grid, threads, strict=True):
+    for axis, count, size in zip("xyz", dispatch.grid, dispatch.block, strict=True):
         hidden |= {f"block_count_{axis}": count, f"group_size_{axis}": size}
-    given = iter(dispatch.arguments)
-    for offset, size, kind in program.parameters:
-        argument = hidden.get(kind[7:], 0) if kind.startswith("hidden_") else next(given)
-        number = argument.address if isinstance(argument, Pointer) else argument
-        value = number if isinstance(number, bytes) else number.to_bytes(8, "little")
-        data[_PACKET_BYTES + offset : _PACKET_BYTES + offset + size] = value[:size].ljust(size, b"\0")
+    for offset, size, kind in kernel.parameters:
+        if kind.startswith("hidden_"):
+            value = hidden.get(kind.removeprefix("hidden_"), 0).to_bytes(8, "little")
+            data[_PACKET_BYTES + offset : _PACKET_BYTES + offset + size] = value[:size].ljust(size, b"\0")
     return np.frombuffer(data, np.uint8)
 
 
-def set_registers(waves: Waves, settings: Mapping[str, int], arguments: np.ndarray, ids: list[np.ndarray]) -> None:
-    """`settings` is the kernel's descriptor, and `ids` the workgroups' along each axis."""
+def loaded_image(kernel: Kernel) -> np.ndarray:
+    """The kernel's image at the address IMAGE, with the pointers in it relocated."""
+    image = bytearray(kernel.image)
+    for offset in kernel.relocations:
+        struct.pack_into("<Q", image, offset, IMAGE + struct.unpack_from("<Q", image, offset)[0])
+    return np.frombuffer(image, np.uint8)
+
+
+def set_registers(
+    waves: WaveRegisters, kernel: Kernel, dispatch: Dispatch, arguments: np.ndarray, ids: list[np.ndarray]
+) -> None:
+    """`ids` has the workgroups' positions along each axis of the grid."""
+    settings = kernel.descriptor
 
     def pair(address: int) -> list[int]:
         return [address & ALL_BITS, address >> 32]
@@ -57,13 +67,17 @@ def set_registers(waves: Waves, settings: Mapping[str, int], arguments: np.ndarr
     file.update(enumerate(map(uniform, user)))
     x, y, z = (collapse(each.astype(np.uint32)[:, None, None]) for each in ids)
     wave = waves.waves.astype(np.uint32)[None, :, None]
-    if waves.machine.code.architecture.generation == 12:
+    if kernel.architecture.generation == 12:
         file.update({TTMP + 9: x, TTMP + 7: y & 0xFFFF | z << 16, TTMP + 8: wave << 25})
     else:
         enabled = [
             each for axis, each in zip("xyz", (x, y, z), strict=True) if settings[f"system_sgpr_workgroup_id_{axis}"]
         ]
         file.update(enumerate(enabled, settings.get("user_sgpr_count", len(user))))
-    file[VGPR] = wave * waves.lanes + np.arange(waves.lanes, dtype=np.uint32)
-    file.update({EXEC + word: uniform(ALL_BITS) for word in range(waves.lanes // 32)})
+    thread: np.ndarray = wave * waves.lanes + np.arange(waves.lanes, dtype=np.uint32)
+    width, height, _ = dispatch.block
+    # The first VGPR has ten bits for the thread's position along each axis that the kernel asks for.
+    positions = [thread % width, thread // width % height << 10, thread // (width * height) << 20]
+    file[VGPR] = sum(positions[1 : 1 + settings.get("system_vgpr_workitem_id", 0)], positions[0])
+    waves.set_mask(EXEC, thread < dispatch.threads)
     file[MODE] = uniform(settings["float_denorm_mode_32"] << 4 | 0xC0 | settings.get("fp16_overflow", 0) << 23)

@@ -10,8 +10,8 @@ from rooflab.frontends.statements import Statements
 from rooflab.frontends.triton.call import Call
 from rooflab.hardware import Gpu
 from rooflab.hardware.target import Target
-from rooflab.isa.launch import Launch
 from rooflab.isa.places import Place
+from rooflab.launch import Launch
 from rooflab.user_code import explain
 from rooflab.verdict import Entry, Kind
 

@@ -1,4 +1,4 @@
-"""Reading the machine code of a Triton launch, and judging it."""
+"""A kernel's machine code: the Kernel, its readers, its decoded instructions and its control flow."""
 
 from rooflab.hardware.target import current_target
 

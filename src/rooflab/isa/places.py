@@ -1,14 +1,13 @@
-"""From the file names in Triton's debug information to the user's source lines."""
+"""Source lines: which one an instruction counts to, and how reports show its path."""
 
-import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 _PACKAGE = Path(__file__).parents[1]
-_TRITON_LIBRARY = re.compile(r"[\\/]triton[\\/](language|experimental)[\\/]")
+# The headers of HIP, of clang and of the C++ library.
+_HEADERS = re.compile(r"[\\/](include[\\/](hip|c\+\+)|lib[\\/]clang)[\\/]")
 
 
 class Place(NamedTuple):
@@ -16,32 +15,13 @@ class Place(NamedTuple):
     line: int
 
 
-@dataclass(frozen=True)
-class Sources:
-    """Triton's cache ignores file names, so a kernel now in `file` may have been compiled from `compiled_from`."""
+Locate = Callable[[Iterable[Place]], Place | None]
+"""Chooses an instruction's place from its inlined frames, the innermost first. With None it keeps the place before."""
 
-    file: str
-    compiled_from: str
 
-    @classmethod
-    def of(cls, file: str, ttir: str) -> "Sources":
-        function = re.search(r"^  \} loc\((#loc\d*)\)", ttir, re.MULTILINE)
-        named = function and re.search(rf'^{function[1]} = loc\("(.*)":\d+:\d+\)', ttir, re.MULTILINE)
-        return cls(file, unescape(named[1]) if named else file)
-
-    def innermost(self, frames: Iterable[Place]) -> Place | None:
-        """The first of these inlined frames that is the user's, under the name that its file has now."""
-        for file, line in frames:
-            if not line or _TRITON_LIBRARY.search(file):
-                continue
-            if os.path.normpath(file) == os.path.normpath(self.compiled_from):
-                return Place(self.file, line)
-            if self.file != self.compiled_from and os.path.splitdrive(file)[0] == os.path.splitdrive(self.file)[0]:
-                beside = os.path.relpath(file, os.path.dirname(self.compiled_from) or ".")
-                moved = os.path.normpath(os.path.join(os.path.dirname(self.file), beside))
-                file = moved if os.path.exists(moved) else file
-            return Place(file, line)
-        return None
+def innermost(frames: Iterable[Place]) -> Place | None:
+    """The first frame that has a line, and is not in a compiler's own headers."""
+    return next((frame for frame in frames if frame.line and not _HEADERS.search(frame.file)), None)
 
 
 def unescape(name: str, octal: bool = False) -> str:

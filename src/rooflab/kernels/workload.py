@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rooflab.errors import RooflabError, unknown
-from rooflab.isa.launch import Launch
+from rooflab.launch import Launch
 
 Shape = Mapping[str, int]
 Inputs = dict[str, Any]

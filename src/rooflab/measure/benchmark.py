@@ -9,8 +9,8 @@ from rooflab.backends import dry
 from rooflab.errors import RooflabError, machine_error
 from rooflab.hardware import Device
 from rooflab.hardware.target import Target
-from rooflab.isa.launch import Launch
 from rooflab.kernels.workload import Shape, Workload, size_label
+from rooflab.launch import Launch
 from rooflab.measure.candidate import Subject
 from rooflab.measure.cases import dtype_name
 from rooflab.measure.contest import OUT_OF_MEMORY, Contender, Contest, fastest

@@ -16,7 +16,7 @@ from rooflab.errors import RooflabError
 from rooflab.frontends.stand_in import Event, Progress, Withdrawn
 from rooflab.frontends.torch.tensors import size_of
 from rooflab.hardware import Device, Gpu, example_gpu, usable_device
-from rooflab.isa.launch import Launch
+from rooflab.launch import Launch
 from rooflab.process import send
 from rooflab.verdict import Entry
 

@@ -12,8 +12,8 @@ from rooflab.backends import NotEmulated, dry
 from rooflab.errors import MachineError, RooflabError
 from rooflab.hardware import Device, Gpu
 from rooflab.hardware.target import current_target
-from rooflab.isa.launch import Launch
 from rooflab.kernels.workload import Config, Shape, Workload
+from rooflab.launch import Launch
 from rooflab.measure.benchmark import prediction, resolve_sizes
 from rooflab.measure.candidate import Subject
 from rooflab.measure.cases import dtype_name, shrunk

@@ -10,8 +10,8 @@ import torch
 from rooflab.backends import NotEmulated, dry
 from rooflab.errors import machine_error
 from rooflab.hardware import Device, Gpu
-from rooflab.isa.launch import Launch
 from rooflab.kernels.workload import Workload, size_label
+from rooflab.launch import Launch
 from rooflab.measure.calls import FP32_LOSS, call, differing, judge
 from rooflab.measure.candidate import Broken, Subject
 from rooflab.measure.cases import Case, NoFiniteAnswer, cut_down, draw, plan

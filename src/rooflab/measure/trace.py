@@ -10,8 +10,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from rooflab.backends import record_launches
-from rooflab.isa.launch import Launch
 from rooflab.kernels.workload import Inputs, Prepared
+from rooflab.launch import Launch
 
 _IN_PLACE = re.compile(r"[a-z]\w*_|__(setitem|i(add|sub|mul|truediv|pow|and|or|xor))__")
 _MULTIPLIES = re.compile(r"r?matmul|\w*mm|linear|einsum|conv\w*d|scaled_dot_product_attention")

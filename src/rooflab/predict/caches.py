@@ -44,19 +44,19 @@ def _missed(streams: Sequence[Stream], sizes: Sequence[float], at_once: int, cap
 
 
 def _capped(streams: Sequence[Stream], amounts: Sequence[float], capacity: float, copies: int = 1) -> list[float]:
-    """A tensor that fits in a cache is fetched into each copy of that cache once at most."""
+    """An allocation that fits in a cache is fetched into each copy of that cache once at most."""
     totals: dict[tuple[int | None, bool], float] = defaultdict(float)
     for stream, amount in zip(streams, amounts, strict=True):
-        totals[stream.tensor, stream.writes] += amount
+        totals[stream.allocation, stream.writes] += amount
     capped = []
     for stream, amount in zip(streams, amounts, strict=True):
-        once = min(1, stream.tensor_bytes * copies / max(totals[stream.tensor, stream.writes], 1))
-        capped.append(amount * (1 - (1 - once) * still_held(2 * stream.tensor_bytes, capacity)))
+        once = min(1, stream.allocation_bytes * copies / max(totals[stream.allocation, stream.writes], 1))
+        capped.append(amount * (1 - (1 - once) * still_held(2 * stream.allocation_bytes, capacity)))
     return capped
 
 
 def traffic(work: Work, card: Card, warm: bool) -> list[Traffic]:
-    """For each of `work.streams`. If `warm`, the tensors start in whichever cache holds them all."""
+    """For each of `work.streams`. If `warm`, the data starts in whichever cache holds it all."""
     streams, sizes = work.streams, [0.0] * len(work.streams)
     for index, amount in work.asked.items():
         if (number := work.accesses[index].stream) is not None:
@@ -67,16 +67,16 @@ def traffic(work: Work, card: Card, warm: bool) -> list[Traffic]:
         shares = _missed(streams, sizes, at_once, capacity)
         amounts = []
         for stream, share, size in zip(streams, shares, sizes, strict=True):
-            if stream.tensor is None:
-                share = 1 - still_held(stream.tensor_bytes / card.xcds, capacity)
+            if stream.allocation is None:
+                share = 1 - still_held(stream.allocation_bytes / card.xcds, capacity)
             # The rest of a line that is used in part is still in L2 when a later iteration or a neighbour wants it.
             amount = share * size * work.workgroups
-            amounts.append(min(amount, max(amount / max(stream.fetched, 1), stream.tensor_bytes)))
+            amounts.append(min(amount, max(amount / max(stream.fetched, 1), stream.allocation_bytes)))
         return _capped(streams, amounts, capacity, copies)
 
     least = past(math.inf, 1)
     past_l2 = past(card.l2_bytes / card.xcds, card.xcds)
-    # The Infinity Cache serves every XCD, so of a tensor that they all stream through, one fetches for the others.
+    # The Infinity Cache serves every XCD, so of an allocation that they all stream through, one fetches for the others.
     past_l3 = _capped(streams, past(max(card.l3_bytes, card.l2_bytes) / card.xcds, card.xcds), card.l3_bytes)
     if warm:
         # Where there are several L2s, they are invalidated between launches.

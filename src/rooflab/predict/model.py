@@ -13,7 +13,7 @@ from rooflab.predict import caches, steps, timeline
 from rooflab.predict.caches import Traffic
 from rooflab.predict.card import Card
 from rooflab.predict.constants import CONSTANTS, Constants
-from rooflab.predict.steps import Schedule, Step
+from rooflab.predict.steps import Schedule, TimedStep
 from rooflab.predict.timeline import Cost, Cycles
 from rooflab.predict.work import Work
 
@@ -52,7 +52,7 @@ def _latency(flow: Traffic, card: Card, c: Constants) -> float:
     return c.l2_latency + waited(flow.past_l2) * (l3 - c.l2_latency) + waited(flow.past_l3) * (c.memory_latency - l3)
 
 
-def _cost(step: Step, work: Work, latencies: Sequence[float], c: Constants) -> Cost:
+def _cost(step: TimedStep, work: Work, latencies: Sequence[float], c: Constants) -> Cost:
     kind, access, warps = step.kind, step.access, work.warps
     on_simd = math.ceil(warps / _SIMDS)
     if kind == "alu":
@@ -71,7 +71,7 @@ def _cost(step: Step, work: Work, latencies: Sequence[float], c: Constants) -> C
         latency = latencies[access.stream] if kind == "load" else c.l2_latency
         held = access.bytes * stream.fetched * latency / c.in_flight_bytes if kind == "load" else 0
         return Cost(
-            "spills" if stream.tensor is None else "cache",
+            "spills" if stream.allocation is None else "cache",
             "l1",
             c.issue * step.issues,
             busy * warps,
@@ -109,7 +109,7 @@ def _transfers(
     for cause, amounts, rate in levels:
         cycles: Cycles = defaultdict(float)
         for stream, amount in zip(work.streams, amounts, strict=True):
-            cycles["spills" if stream.tensor is None else cause, stream.place] += (
+            cycles["spills" if stream.allocation is None else cause, stream.place] += (
                 max(0, amount) / rate / work.workgroups
             )
         yield cycles

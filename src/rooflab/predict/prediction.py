@@ -1,32 +1,27 @@
-"""A launch's prediction fields, and what each of its findings costs."""
+"""A launch's Prediction, and what each of its findings costs."""
 
-import linecache
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import replace
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
-from rooflab.emulator import Dispatch, Memory, Outcome
+from rooflab.checks.rules import Finding, worst_first
 from rooflab.hardware.gpu import Gpu
-from rooflab.isa.findings import residency, weigh_loads
-from rooflab.isa.launch import Finding, Launch
 from rooflab.isa.places import Place, display_path
-from rooflab.predict.caches import traffic
 from rooflab.predict.card import Card
 from rooflab.predict.constants import CONSTANTS, SPREAD, UNVALIDATED_SPREAD, Constants
-from rooflab.predict.model import TERMS, Estimate, estimate, time_schedule
-from rooflab.predict.steps import Schedule, Step, schedule_of
-from rooflab.predict.tracing import LINE, work_of
+from rooflab.predict.model import TERMS, Estimate, estimate
+from rooflab.predict.repairs import repaired, time_after
+from rooflab.predict.steps import schedule_of
 from rooflab.predict.work import Work
 
+Examined = TypeVar("Examined")
+
 _COSTLIEST_LINES = 5
-_UNKNOWN: dict[str, Any] = dict.fromkeys(
-    ["floor_us", "predicted_us", "predicted_warm_us", "predicted_low_us", "predicted_high_us", "predicted_bound"]
-)
 # Spills stall the loads around them too, so they are named as the bound if they cost this much of the time.
 _SPILL_BOUND = 1 / 3
 _SPILL_DOUBT = 0.1
-_STRAY = "accesses outside a tensor are neither counted nor timed, so fixing them may add time"
+_STRAY = "accesses out of bounds are neither counted nor timed, so fixing them may add time"
 # Shares of the work that rest on guesses. Past the second and the third, the narrow and the wide range would not hold
 # if none of that work were done.
 _GUESSED_FOR_A_NOTE, _GUESSED_FOR_WIDER_RANGE, _GUESSED_FOR_NO_TIME = 0.05, 0.25, 0.55
@@ -38,46 +33,28 @@ _HOW_TO_GIVE_VALUES = (
 _NOTES_IF_CHEAP, _CHEAP = ("narrow-loads", "uncoalesced", "bank-conflicts"), 0.01
 
 
-def _repaired(step: Step, rule: str, place: Place | None, work: Work) -> Step:
-    """What the fix for a finding at `place` would make of a step."""
-    access, arch, is_here = step.access, work.architecture, step.place == place
-    if access.stream is not None and work.streams[access.stream].tensor is None:
-        return Step("alu", step.place, issues=0) if rule == "spills" else step
-    if rule == "atomic-fences" and is_here and step.kind in ("fence", "wait"):
-        return Step("alu", step.place, issues=0)
-    if rule == "bank-conflicts" and is_here:
-        return step._replace(access=access._replace(conflict_cycles=0))
-    if rule == "uncoalesced" and is_here:
-        return step._replace(access=access._replace(lines=access.bytes / LINE))
-    if rule == "narrow-loads" and step.kind in ("load", "store"):  # What narrows the one narrows the other.
-        share = step.amount / (16 * arch.wave_size)
-        return step._replace(issues=share, access=access._replace(lines=access.lines * share))
-    if rule == "fp32-dot" and step.dtype in ("fp32", "tf32"):
-        return step._replace(amount=step.amount * arch.rates[step.dtype] / arch.rates["fp16"], blocks=0)
-    return step
+@dataclass(frozen=True)
+class Prediction:
+    """book/manual/predict.md defines the fields. `work` is what `estimate` takes."""
 
-
-def repaired(work: Work, rule: str, place: Place | None = None) -> Schedule:
-    """The steps of `work` after the fix for a finding. They are the same where the fix changes too much to foresee."""
-    schedule = schedule_of(work)
-    return schedule._replace(steps=tuple(_repaired(step, rule, place, work) for step in schedule.steps))
+    floor_us: float | None = None
+    predicted_us: float | None = None
+    predicted_warm_us: float | None = None
+    predicted_low_us: float | None = None
+    predicted_high_us: float | None = None
+    predicted_bound: str | None = None
+    predicted_notes: tuple[str, ...] = ()
+    costliest_lines: tuple[dict[str, Any], ...] = ()
+    work: Work | None = field(default=None, repr=False, compare=False)
 
 
 def _saving(finding: Finding, work: Work, card: Card, constants: Constants, us: float) -> float | None:
-    place = Place(finding.file, finding.line)
+    places = [Place(finding.file, finding.line)]
     if finding.rule == "narrow-loads" and any(step.kind == "matrix" for step in schedule_of(work).steps):
-        return None  # Most of the loss is in how tiles are staged in LDS and pipelined, which the fix changes whole.
-    if (schedule := repaired(work, finding.rule, place)) == schedule_of(work):
+        return None  # Most of the loss is in how tiles are staged in LDS and pipelined, and the fix changes all that.
+    if repaired(work, finding.rule, places) == schedule_of(work):
         return None
-    if finding.rule == "uncoalesced":
-        streams = (
-            each._replace(fetched=min(each.fetched, 1)) if each.place == place else each for each in work.streams
-        )
-        work = replace(work, streams=tuple(streams))
-    if finding.rule == "spills":
-        scratch = {number for number, stream in enumerate(work.streams) if stream.tensor is None}
-        work = replace(work, asked={at: n for at, n in work.asked.items() if work.accesses[at].stream not in scratch})
-    return max(0, us - time_schedule(work, schedule, traffic(work, card, warm=False), card, constants).us)
+    return max(0, us - time_after(work, finding.rule, places, card, constants))
 
 
 def _priced(finding: Finding, saving: float | None, us: float) -> Finding:
@@ -86,34 +63,33 @@ def _priced(finding: Finding, saving: float | None, us: float) -> Finding:
     return replace(finding, cost_us=saving)
 
 
-def _costliest_lines(launch: Launch, cold: Estimate) -> Iterator[dict[str, object]]:
+def _costliest_lines(work: Work, cold: Estimate) -> Iterator[dict[str, object]]:
     lines: dict[Place, dict[str, float]] = defaultdict(dict)
     for (cause, place), us in cold.shares.items():
         if cause != "launch":
             lines[place][cause] = us
     for place, causes in sorted(lines.items(), key=lambda line: -sum(line[1].values()))[:_COSTLIEST_LINES]:
-        source = launch.source_lines.get(place) or linecache.getline(*place).strip()
         us, bound = sum(causes.values()), max(causes, key=causes.__getitem__)
         yield {
             "file": place.file,
             "line": place.line,
-            "source": source,
+            "source": work.source_lines[place],
             "us": us,
             "share": us / cold.us,
             "bound": bound,
         }
 
 
-def _doubts(launch: Launch, constants: Constants, spilling: float) -> Iterator[str]:
+def _doubts(work: Work, constants: Constants, spilling: float) -> Iterator[str]:
     """Each reason to widen the range."""
-    arch = launch.architecture
+    arch = work.architecture
     if not constants.fitted:
         yield f"no published time validates the model on {arch.family}, so the range is wider"
-    elif launch.matrix_instructions and not constants.timed_matrix:
+    elif work.has_matrix and not constants.timed_matrix:
         yield f"no published time validates matrix instructions on {arch.family}, so the range is wider"
     if spilling > _SPILL_DOUBT:
         yield "no published time validates the cost of spills, so the range is wider"
-    if launch.count("global_atomic", "buffer_atomic", "flat_atomic"):
+    if work.has_atomics:
         yield "atomics are timed as if no two met at one address, so the range is wider"
 
 
@@ -139,20 +115,21 @@ def _weigh_guesses(work: Work, gpu: Gpu) -> tuple[float, str]:
     return share, f"{display_path(place.file)}:{place.line}: {what}"
 
 
-def predicted(launch: Launch, gpu: Gpu) -> Launch:
-    """A dry-run `launch` with its prediction for any card of its target. The grid stays as it is."""
-    work, card, constants = launch.work, Card.of(gpu), CONSTANTS.get(launch.architecture.family)
-    if not work or not card or not constants:
-        notes = (f"the time model has no figures for the {gpu.name}",) if work else ()
-        return replace(launch, gpu=gpu.id, predicted_notes=notes, costliest_lines=(), **_UNKNOWN)
+def predict(work: Work, gpu: Gpu, findings: Sequence[Finding]) -> tuple[Prediction, list[Finding]]:
+    """The prediction for any card of the work's target, and the findings with what each costs there."""
+    card, constants = Card.of(gpu), CONSTANTS.get(work.architecture.family)
+    if not card or not constants:
+        return Prediction(predicted_notes=(f"the time model has no figures for the {gpu.name}",), work=work), [
+            *findings
+        ]
     guessed, guess = _weigh_guesses(work, gpu)
     if guessed > _GUESSED_FOR_NO_TIME:
         notes = (f"{guess}, so no time is predicted; {_HOW_TO_GIVE_VALUES}",)
-        return replace(launch, gpu=gpu.id, predicted_notes=notes, costliest_lines=(), **_UNKNOWN)
+        return Prediction(predicted_notes=notes, work=work), [*findings]
     cold = estimate(work, gpu)
-    findings = [_priced(each, _saving(each, work, card, constants, cold.us), cold.us) for each in launch.findings]
-    spilling = sum(each.cost_us or 0 for each in findings if each.rule == "spills") / cold.us
-    doubts, remarks = tuple(_doubts(launch, constants, spilling)), list[str]()
+    priced = [_priced(each, _saving(each, work, card, constants, cold.us), cold.us) for each in findings]
+    spilling = sum(each.cost_us or 0 for each in priced if each.rule == "spills") / cold.us
+    doubts, remarks = tuple(_doubts(work, constants, spilling)), list[str]()
     if guessed > _GUESSED_FOR_WIDER_RANGE:
         doubts += (f"{guess}; it was counted, so the range is wider",)
     elif guessed > _GUESSED_FOR_A_NOTE:
@@ -161,10 +138,7 @@ def predicted(launch: Launch, gpu: Gpu) -> Launch:
         remarks.append(_STRAY)
     spread = UNVALIDATED_SPREAD if doubts else SPREAD
     floor = estimate(work, gpu, terms=()).us
-    return replace(
-        launch,
-        gpu=gpu.id,
-        findings=(),
+    prediction = Prediction(
         floor_us=floor,
         predicted_us=cold.us,
         predicted_warm_us=estimate(work, gpu, warm=True).us,
@@ -172,19 +146,16 @@ def predicted(launch: Launch, gpu: Gpu) -> Launch:
         predicted_high_us=cold.us * spread,
         predicted_bound="spills" if spilling > _SPILL_BOUND else cold.bound,
         predicted_notes=(*doubts, *remarks),
-        costliest_lines=tuple(_costliest_lines(launch, cold)),
-    ).with_findings(findings)
-
-
-def observe(launch: Launch, outcome: Outcome, gpu: Gpu, memory: Memory, dispatch: Dispatch) -> Launch:
-    """`launch` with its loads weighed by what the run counted, and after a dry run that ended, with its prediction."""
-    trace, card, held = outcome.trace, Card.of(gpu), residency(launch, dispatch.warps)
-    if outcome.stopped:
-        return launch
-    launch = weigh_loads(launch, {index: each.read_bytes for index, each in trace.traffic.items()})
-    if not trace.path or not held or not held.workgroups:
-        return launch
-    work = work_of(
-        launch.program, trace, memory, dispatch, launch.architecture, held.workgroups, card.xcds if card else 1
+        costliest_lines=tuple(_costliest_lines(work, cold)),
+        work=work,
     )
-    return predicted(replace(launch, work=work), gpu)
+    return prediction, priced
+
+
+def predicted(launch: Examined, gpu: Gpu) -> Examined:
+    """A dry-run `launch`, or any Result of `examine`, for another card of its target. The grid stays as it is."""
+    old: Any = launch
+    prediction, findings = (
+        predict(old.prediction.work, gpu, old.findings) if old.prediction.work else (Prediction(), old.findings)
+    )
+    return replace(old, gpu=gpu.id, prediction=prediction, findings=worst_first(findings))

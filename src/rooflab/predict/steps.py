@@ -6,20 +6,16 @@ from collections import Counter
 from typing import NamedTuple
 
 from rooflab.hardware.architectures import Architecture
-from rooflab.isa import machine_code
+from rooflab.isa.instructions import Decoded, Instruction, is_full_rate
 from rooflab.isa.places import Place
-from rooflab.isa.program import Instruction
-from rooflab.predict.work import Access, Path, Work
+from rooflab.predict.work import MeanAccess, WavePath, Work
 
 _TRANSCENDENTAL = re.compile(r"v_(s_)?(exp|log|rcp|rsq|sqrt|sin|cos)_")
 _WIDE_INTEGER = re.compile(r"v_(mul_(lo|hi)_[ui]32|mad_(co_)?[ui]64)")
 _MATRIX_SHAPE = re.compile(r"_(\d+)x(\d+)x(\d+)_?(?:(\d+)b_)?(\w+)")
-_LDS_WIDTH = re.compile(r"_[biuf](\d+)")
-# The queue that each counter counts. Before gfx12, scalar loads share that of LDS.
-_COUNTERS = {"vm": "load", "load": "load", "vs": "store", "store": "store", "lgkm": "lds", "ds": "lds", "km": "scalar"}
 
 
-class Step(NamedTuple):
+class TimedStep(NamedTuple):
     """Instructions of one source line. `amount` is cycles of a SIMD for alu and matrix, and else a wave's bytes.
 
     `kind` is alu, matrix, lds, load, store, argument, fence, barrier or wait. `queue` is the
@@ -32,7 +28,7 @@ class Step(NamedTuple):
     issues: float = 1
     amount: float = 0
     blocks: float = 0
-    access: Access = Access()
+    access: MeanAccess = MeanAccess()
     queue: str = ""
     waits: tuple[tuple[str, int], ...] = ()
     dtype: str = ""
@@ -42,9 +38,9 @@ class Step(NamedTuple):
 class Schedule(NamedTuple):
     """The distinct steps, how often a wave takes each, and their order, as runs of their indices with repeats."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[TimedStep, ...]
     counts: tuple[int, ...]
-    runs: Path
+    runs: WavePath
 
 
 def _simds(arch: Architecture) -> int:
@@ -63,14 +59,12 @@ def matrix_cycles(instruction: Instruction, arch: Architecture) -> tuple[float, 
     dtype = next((name for start, name in kinds.items() if kind.startswith(start)), "fp8")
     if kind == "f8f6f4" and min(int(instruction.modifiers.get(side, 0)) for side in ("cbsz", "blgp")) > 1:
         dtype = "fp4"
-    is_halved = (
-        dtype in ("fp16", "bf16", "fp8", "int8") and m > 4 and not machine_code.is_full_rate(instruction.name, arch)
-    )
+    is_halved = dtype in ("fp16", "bf16", "fp8", "int8") and m > 4 and not is_full_rate(instruction.name, arch)
     return operations * (1 + is_halved) * _simds(arch) / arch.rates[dtype], dtype
 
 
 def _vector_cycles(name: str, arch: Architecture) -> float:
-    plain = 1 if arch.is_rdna else 4
+    plain = arch.wave_size // 32 if arch.is_rdna else 4
     if _TRANSCENDENTAL.match(name) or (arch.is_rdna and _WIDE_INTEGER.match(name)):
         return 4 * plain
     if "f64" in name:
@@ -78,62 +72,51 @@ def _vector_cycles(name: str, arch: Architecture) -> float:
     return plain
 
 
-def _waits(instruction: Instruction) -> tuple[tuple[str, int], ...]:
-    counts = re.findall(r"(\w+)cnt\((\d+)\)", instruction.text)
-    if not counts and (names := re.findall(r"_([a-z]+)cnt", instruction.name.replace("s_waitcnt", "s_wait"))):
-        packed = int(instruction.operands[-1], 0)
-        counts = list(zip(names, divmod(packed, 256) if len(names) == 2 else [packed], strict=True))
-    return tuple((_COUNTERS[name], int(count)) for name, count in counts if name in _COUNTERS)
+def _lds_bytes(decoded: Decoded, arch: Architecture) -> float:
+    """A narrow access takes as long as one of a dword. A store also sends its address, which takes one dword more."""
+    dwords = max(1, decoded.bits // 32) * decoded.addresses
+    return 4 * arch.wave_size * (dwords + (decoded.effect == "store"))
 
 
-def _lds_bytes(name: str, arch: Architecture) -> float:
-    """A narrow access takes as long as one of a dword. A store sends an address with its data, at half the rate."""
-    width = _LDS_WIDTH.search(name)
-    dwords = max(1, int(width[1]) // 32 if width else 1) * (2 if re.search(r"(read|write)2|_2addr", name) else 1)
-    return 4 * arch.wave_size * (dwords + 1 if re.match(r"ds_(write|store)", name) else dwords)
-
-
-def _step(instruction: Instruction, access: Access, arch: Architecture) -> Step:
-    name, place = instruction.name, instruction.place
-    if machine_code.is_matrix(name):
+def _step(instruction: Instruction, access: MeanAccess, arch: Architecture) -> TimedStep:
+    name, place, decoded = instruction.name, instruction.place, instruction.decoded
+    if decoded.unit == "matrix":
         cycles, dtype = matrix_cycles(instruction, arch)
         is_exclusive = arch.is_rdna or dtype in ("fp32", "fp64")
-        return Step("matrix", place, amount=cycles, blocks=cycles if is_exclusive else 4, dtype=dtype, peak=cycles)
+        return TimedStep("matrix", place, amount=cycles, blocks=cycles if is_exclusive else 4, dtype=dtype, peak=cycles)
     if name.startswith("v_"):
         cycles, at_peak = _vector_cycles(name, arch), access.flops * _simds(arch) / arch.rates["fp32_vector"]
-        return Step("alu", place, amount=cycles, peak=min(cycles, at_peak))
-    if name.startswith("ds_"):
-        return Step("lds", place, amount=_lds_bytes(name, arch), access=access, queue="lds")
-    if machine_code.is_fence(instruction):
-        return Step("fence", place, queue="load")
-    if memory := re.match(r"(?:global|buffer|flat|scratch)_(load|store|atomic)", name):
-        returns = memory[1] == "load" or bool(re.search(r"atomic.*( glc| sc0|_RETURN)", instruction.text))
-        kind = "load" if returns else "store"
-        width = machine_code.access_bits(name) // 8 * arch.wave_size
-        return Step(kind, place, 1, width, 0, access, "load" if returns or arch.generation == 9 else "store")
-    if name.startswith(("s_load", "s_buffer_load")):
-        return Step("argument", place, access=access, queue="scalar" if arch.generation == 12 else "lds")
-    if waits := _waits(instruction) if name.startswith("s_wait") else ():
-        return Step("wait", place, waits=waits)
-    if name in ("s_barrier", "s_barrier_wait"):
-        return Step("barrier", place)
+        return TimedStep("alu", place, amount=cycles, peak=min(cycles, at_peak))
+    if decoded.unit == "lds":
+        return TimedStep("lds", place, amount=_lds_bytes(decoded, arch), access=access, queue="lds")
+    if decoded.effect == "fence":
+        return TimedStep("fence", place, queue="load")
+    if decoded.is_vector_access:
+        kind, width = "load" if decoded.returns else "store", decoded.bits // 8 * arch.wave_size
+        return TimedStep(kind, place, 1, width, 0, access, decoded.queue(arch.generation) or "")
+    if decoded.effect == "load":  # Before gfx12, scalar loads share the counter of LDS.
+        return TimedStep("argument", place, access=access, queue="scalar" if arch.generation == 12 else "lds")
+    if decoded.waits:
+        return TimedStep("wait", place, waits=decoded.waits)
+    if decoded.effect == "barrier":
+        return TimedStep("barrier", place)
     # Hints to the scheduler take no slot of their own.
     count = 0 if name in ("s_delay_alu", "s_wait_alu", "s_clause") else 1
-    return Step("alu", place, count + int(instruction.operands[0], 0) if name == "s_nop" else count)
+    return TimedStep("alu", place, count + int(instruction.operands[0], 0) if name == "s_nop" else count)
 
 
 @functools.lru_cache(maxsize=8)
 def schedule_of(work: Work) -> Schedule:
     """Neighbours that use the scalar or vector ALU for one line are joined."""
     decoded = {
-        index: _step(instruction, work.accesses.get(index, Access()), work.architecture)
+        index: _step(instruction, work.accesses.get(index, MeanAccess()), work.architecture)
         for index, instruction in work.instructions.items()
     }
-    numbers: dict[Step, int] = {}
+    numbers: dict[TimedStep, int] = {}
     counts: Counter[int] = Counter()
     runs = []
     for indices, repeats in work.path:
-        steps: list[Step] = []
+        steps: list[TimedStep] = []
         for step in map(decoded.__getitem__, indices):
             if steps and (last := steps[-1]).kind == step.kind == "alu" and last.place == step.place:
                 steps[-1] = last._replace(

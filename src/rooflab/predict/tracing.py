@@ -1,39 +1,39 @@
-"""From a dry run to `Work`. Two more, cut short, show which data waves share, and which workgroups do."""
+"""From a run's trace to `Work`. Two more short dry runs show which data waves share, and which workgroups do."""
 
 import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from rooflab import emulator
-from rooflab.emulator import Dispatch, Memory, Observer, Pointer, Trace, Waves
-from rooflab.emulator.code import Block, Code
+from rooflab.checks.front_end import FrontEnd
+from rooflab.checks.trace import Trace, Usage
+from rooflab.dry.dry_pass import DryPass
+from rooflab.emulator.accesses import Access
+from rooflab.emulator.code import Block
 from rooflab.emulator.dataflow import Dataflow
-from rooflab.emulator.dry.passes import observe_addresses
-from rooflab.emulator.events import Stopped
+from rooflab.emulator.machine import Observer, Setup, Waves
 from rooflab.emulator.memory import SLOT_BITS, picked
-from rooflab.hardware.architectures import Architecture
-from rooflab.isa import machine_code
-from rooflab.isa.program import Program
-from rooflab.predict.work import Access, Path, Stream, Work
+from rooflab.emulator.stops import Stopped
+from rooflab.predict.work import LINE, MeanAccess, Stream, WavePath, Work
 
-_SECTOR, LINE = 64, 128
+_SECTOR = 64
 # More than a round of workgroups on one XCD, so that the second round shows what the first left in L2.
 _NEIGHBOURS = 512
 _LONGEST_PERIOD = 16
-# These stand for a tensor's address: where the addresses are unknown, and where they come from a table of pointers.
-_ANY_ARGUMENT, _NO_ARGUMENT = 0, 1
+# Stands for an allocation's address, where the addresses are unknown.
+_ANY_ALLOCATION = 0
 
 
-class _Probe(Observer):
+class _FirstAccesses(Observer):
     """Keeps the first `times` executions of each stream's instructions, within a `budget` of instructions."""
 
     def __init__(self, streams: Mapping[int, int], times: int, budget: int) -> None:
         self.streams, self.times, self.budget = streams, times, budget
-        self.seen: dict[int, list[tuple[Waves, emulator.Access]]] = defaultdict(list)
+        self.seen: dict[int, list[tuple[Waves, Access]]] = defaultdict(list)
         self._counts: Counter[tuple[int, int]] = Counter()
 
     def block(self, waves: Waves, block: Block) -> None:
@@ -41,18 +41,18 @@ class _Probe(Observer):
         if self.budget < -len(block.steps):
             raise Stopped
 
-    def access(self, waves: Waves, access: emulator.Access) -> None:
+    def access(self, waves: Waves, access: Access) -> None:
         if access.instruction in self.streams and access.offsets is not None:
             self._counts[access.instruction, waves.members] += 1
             if self._counts[access.instruction, waves.members] <= self.times:
                 self.seen[self.streams[access.instruction]].append((waves, access))
 
-    def run(self, program: Program, memory: Memory, dispatch: Dispatch, workgroups: Sequence[int]) -> "_Probe":
-        observe_addresses(program, memory, dispatch, workgroups, self)
+    def run(self, setup: Setup, front_end: FrontEnd, workgroups: Sequence[int]) -> "_FirstAccesses":
+        DryPass(setup, front_end, np.asarray(workgroups, np.int64), "addresses", allowed=math.inf).show(self)
         return self
 
 
-def _fetched(seen: Sequence[tuple[Waves, emulator.Access]]) -> float:
+def _fetched(seen: Sequence[tuple[Waves, Access]]) -> float:
     """The bytes of the sectors that these accesses touch, over the bytes that they ask for."""
     sectors, asked = [], 0
     for waves, access in seen:
@@ -63,7 +63,7 @@ def _fetched(seen: Sequence[tuple[Waves, emulator.Access]]) -> float:
     return len(np.unique(np.concatenate(sectors))) * _SECTOR / asked if asked else 1
 
 
-def _starts(seen: Sequence[tuple[Waves, emulator.Access]], count: int) -> tuple[Hashable, ...]:
+def _starts(seen: Sequence[tuple[Waves, Access]], count: int) -> tuple[Hashable, ...]:
     """Each workgroup's first sector. One that made no access is given one of its own."""
     starts = -1 - np.arange(count)
     for waves, access in reversed(seen):
@@ -103,7 +103,7 @@ def _periods(run: Sequence[int]) -> Iterator[tuple[tuple[int, ...], int]]:
         yield tuple(itertools.chain(*body)), repeats
 
 
-def rolled_up(path: Sequence[tuple[tuple[int, ...], int]]) -> Path:
+def rolled_up(path: Sequence[tuple[tuple[int, ...], int]]) -> WavePath:
     runs = []
     for run, times in path:
         found = list(_periods(run))
@@ -113,70 +113,85 @@ def rolled_up(path: Sequence[tuple[tuple[int, ...], int]]) -> Path:
     return tuple((run, sum(times for _, times in same)) for run, same in itertools.groupby(runs, lambda each: each[0]))
 
 
-def work_of(
-    program: Program,
-    trace: Trace,
-    memory: Memory,
-    dispatch: Dispatch,
-    architecture: Architecture,
-    resident: int,
-    xcds: int,
-) -> Work:
-    """`resident` workgroups fit on one CU, and `dispatch.resident` on the card."""
-    instructions, path, count = program.instructions, rolled_up(trace.path), math.prod(dispatch.grid)
-    pointers = (each for each in dispatch.arguments if isinstance(each, Pointer))
-    tensors = {
-        each.name: memory.slots[slot] for each in pointers if (slot := each.address >> SLOT_BITS) in memory.slots
-    }
-    keys: dict[tuple, int] = {}
-    accesses, streams, asked = {}, {}, {}
-    for index, each in trace.traffic.items():
-        instruction, executions = instructions[index], each.executions or 1
-        moved, tensor = max(each.read_bytes, each.write_bytes) / executions, tensors.get(each.argument or "")
-        if machine_code.is_scratch(instruction):
-            moved = machine_code.access_bits(instruction.name) // 8 * architecture.wave_size
-            stream = keys.setdefault((instruction.place, None, "store" in instruction.name), len(keys))
-            accesses[index] = Access(moved, moved / LINE, stream=stream)
+def totals_as_work(setup: Setup, trace: Trace) -> Work:
+    """The mean wave's work, as if no data were shared and the order of instructions did not matter."""
+    kernel, count, lanes = setup.code.kernel, setup.dispatch.workgroups, setup.code.architecture.wave_size
+    executions: dict[int, float] = defaultdict(float)
+    for block, times in trace.blocks.items():
+        for index in block.indices:
+            executions[index] += times
+    given = {setup.memory.slots.get(each.address >> SLOT_BITS) for each in setup.dispatch.pointers}
+    scratch_bytes = (
+        kernel.metadata.get("private_segment_fixed_size", 0) * min(count, setup.resident) * setup.waves * lanes
+    )
+    numbers: dict[Hashable, int] = {}
+    streams: list[Stream] = []
+
+    def stream_of(index: int, address: int | None, nbytes: float, writes: bool) -> int:
+        if (key := (kernel.statement(index), address, writes)) not in numbers:
+            numbers[key] = len(streams)
+            streams.append(Stream(kernel.instructions[index].place, address, nbytes, writes, 1, ()))
+        return numbers[key]
+
+    accesses, asked = {}, {}
+    for index in dict.fromkeys([*trace.usage, *executions]):
+        usage, times, decoded = (
+            trace.usage.get(index, Usage()),
+            executions[index] or 1,
+            kernel.instructions[index].decoded,
+        )
+        moved, allocation = max(usage.read_bytes, usage.write_bytes) / times, usage.allocation
+        if decoded.is_scratch:
+            moved = decoded.bits // 8 * lanes
+            stream = stream_of(index, None, scratch_bytes, decoded.effect == "store")
+            accesses[index] = MeanAccess(moved, moved / LINE, stream=stream)
         elif moved:
-            address = tensor.address if tensor else _NO_ARGUMENT if each.lines else _ANY_ARGUMENT
-            key = instruction.place, address, each.write_bytes > 0
-            streams[index] = keys.setdefault(key, len(keys))
-            accesses[index] = Access(moved, min(each.lines.get(LINE, moved / LINE), moved), stream=streams[index])
+            address = allocation.address if allocation else _ANY_ALLOCATION
+            nbytes = allocation.nbytes if allocation else sum(each.nbytes for each in given if each)
+            stream = stream_of(index, address, nbytes, usage.write_bytes > 0)
+            accesses[index] = MeanAccess(moved, min(usage.lines.get(LINE, moved / LINE), moved), stream=stream)
         else:
-            accesses[index] = Access(
-                conflict_cycles=each.lds_conflict_cycles / executions, flops=each.flops / executions
-            )
+            flops = setup.code.steps[index].flops
+            accesses[index] = MeanAccess(conflict_cycles=usage.lds_conflict_cycles / times, flops=flops)
         if moved:
-            asked[index] = moved * each.executions / count
-    sizes: dict[int | None, float] = {each.address: each.nbytes for each in tensors.values()}
-    sizes |= {_ANY_ARGUMENT: sum(sizes.values()), _NO_ARGUMENT: math.inf}
-    lanes = min(count, dispatch.resident) * dispatch.warps * architecture.wave_size
-    sizes[None] = program.metadata.get("private_segment_fixed_size", 0) * lanes
-    budget, neighbours = sum(len(run) for run, _ in path), range(0, count, xcds)[:_NEIGHBOURS]
-    dataflow = Dataflow.of(Code.of(program))
+            asked[index] = moved * executions[index] / count
+    path: Any = tuple((tuple(block.indices), times / (count * setup.waves)) for block, times in trace.blocks.items())
+    instructions = {index: kernel.instructions[index] for index in executions}
+    return Work(kernel.architecture, instructions, path, accesses, asked, tuple(streams), count, setup.waves, 1)
+
+
+def work_of(setup: Setup, front_end: FrontEnd, trace: Trace, resident: int, xcds: int) -> Work:
+    """From a dry run's trace. `resident` workgroups fit on one CU."""
+    work, path, kernel = totals_as_work(setup, trace), rolled_up(trace.path), setup.code.kernel
+    streams = {
+        index: each.stream
+        for index, each in work.accesses.items()
+        if each.stream is not None and work.streams[each.stream].allocation is not None
+    }
+    budget, neighbours = sum(len(run) for run, _ in path), range(0, work.workgroups, xcds)[:_NEIGHBOURS]
+    dataflow = Dataflow.of(setup.code)
     busiest = max(trace.workgroups, key=lambda each: each[2])[0] if trace.known_loads else 0
-    within = _Probe(streams, 2, 2 * budget).run(program, memory, dispatch, [busiest]).seen
+    within = _FirstAccesses(streams, 2, 2 * budget).run(setup, front_end, [busiest]).seen
     # One wave shows where a workgroup starts, unless its addresses come from other waves.
     is_shared = trace.known_loads and any(dataflow.steps[index].writes_lds for index in dataflow.addressing)
-    first_waves = dispatch if is_shared else replace(dispatch, warps=1)
-    across = _Probe(streams, 1, budget).run(program, memory, first_waves, neighbours).seen
-    starts = {stream: _starts(across[stream], len(neighbours)) for stream in keys.values()}
+    first_waves = setup if is_shared else setup._replace(waves=1)
+    across = _FirstAccesses(streams, 1, budget).run(first_waves, front_end, neighbours).seen
+    starts = {number: _starts(across[number], len(neighbours)) for number in range(len(work.streams))}
     starts = _told_apart_by_tables(starts, streams, trace, dataflow)
-    longest = sum(len(run) * repeats for run, repeats in path) * dispatch.warps
+    longest = sum(len(run) * repeats for run, repeats in path) * setup.waves
     total = sum(weight * length for _, weight, length in trace.workgroups)
-    return Work(
-        architecture,
-        {index: instructions[index] for run, _ in path for index in run},
-        path,
-        accesses,
-        asked,
-        tuple(
-            Stream(place, tensor, sizes[tensor], writes, _fetched(within[n]), starts[n])
-            for (place, tensor, writes), n in keys.items()
+    decoded = [each.decoded for each in kernel.instructions]
+    return replace(
+        work,
+        instructions={index: kernel.instructions[index] for run, _ in path for index in run},
+        path=path,
+        streams=tuple(
+            each._replace(fetched=_fetched(within[n]), starts=starts[n]) for n, each in enumerate(work.streams)
         ),
-        count,
-        dispatch.warps,
-        resident,
-        min(1, total / (count * longest)),
-        tuple(trace.guesses),
+        resident=resident,
+        mean=min(1, total / (work.workgroups * longest)),
+        guesses=tuple(trace.guesses),
+        has_matrix=any(each.unit == "matrix" for each in decoded),
+        has_atomics=any(each.unit == "memory" and each.effect == "atomic" for each in decoded),
+        source_lines={place: kernel.source(place) for place in {each.place for each in kernel.instructions}},
     )

@@ -1,19 +1,20 @@
 """What a launch does, as a dry run saw it. It holds no time, and nothing about one card but the order of its XCDs."""
 
 from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from rooflab.emulator.counters import Guess
+from rooflab.checks.trace import Guess
 from rooflab.hardware.architectures import Architecture
+from rooflab.isa.instructions import Instruction
 from rooflab.isa.places import Place
-from rooflab.isa.program import Instruction
 
+LINE = 128  # bytes of a cache line
 # Runs of instruction indices, each with its repeats.
-Path = tuple[tuple[tuple[int, ...], int], ...]
+WavePath = tuple[tuple[tuple[int, ...], int], ...]
 
 
-class Access(NamedTuple):
+class MeanAccess(NamedTuple):
     """One wave's mean execution of an instruction. `stream` is an index of `Work.streams`, for global memory."""
 
     bytes: float = 0
@@ -24,7 +25,7 @@ class Access(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """The reads, or the writes, that one source line makes of one tensor. Scratch memory is the tensor None.
+    """The reads, or the writes, that one source line makes of one allocation, which is None for scratch.
 
     `fetched` is the bytes that pass L1 for each byte asked for: less where waves share them, more where a cache line
     is used in part. `starts` has the first address of each of some workgroups that follow one another on one XCD:
@@ -32,8 +33,8 @@ class Stream(NamedTuple):
     """
 
     place: Place
-    tensor: int | None
-    tensor_bytes: float
+    allocation: int | None
+    allocation_bytes: float
     writes: bool
     fetched: float
     starts: tuple[Hashable, ...]
@@ -44,13 +45,14 @@ class Work:
     """`path` is the longest wave's, and `mean` the mean wave's share of it.
 
     `instructions` has those on the path. `asked` has the bytes that the mean workgroup moves with each access, on the
-    path or not. `resident` is how many workgroups fit on one CU, or on RDNA one pair of CUs.
+    path or not. `resident` is how many workgroups fit on one CU, or on RDNA one pair of CUs. `has_matrix` and
+    `has_atomics` are of the whole kernel.
     """
 
     architecture: Architecture
     instructions: Mapping[int, Instruction]
-    path: Path
-    accesses: Mapping[int, Access]
+    path: WavePath
+    accesses: Mapping[int, MeanAccess]
     asked: Mapping[int, float]
     streams: tuple[Stream, ...]
     workgroups: int
@@ -58,6 +60,9 @@ class Work:
     resident: int
     mean: float = 1
     guesses: tuple[Guess, ...] = ()
+    has_matrix: bool = False
+    has_atomics: bool = False
+    source_lines: Mapping[Place, str] = field(default_factory=dict)
 
     def without(self, instructions: Collection[int]) -> "Work":
         """As if these instructions never ran."""

@@ -8,9 +8,9 @@ from rooflab.backends.account import idle_kernels, launch_entries
 from rooflab.backends.base import Settings, is_emulated
 from rooflab.backends.events import Run, is_stop
 from rooflab.errors import RooflabError, unknown
-from rooflab.isa.baseline import Baseline
-from rooflab.isa.launch import Launch
 from rooflab.isa.places import display_path
+from rooflab.launch import Launch
+from rooflab.report.baseline import Baseline
 from rooflab.report.launches import Listing, finding_blocks, launch_tables, listing
 from rooflab.report.ranking import config_blocks, rank, ranking_tables
 from rooflab.report.table import Report

@@ -11,9 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rooflab.isa.launch import RULES, SEVERITIES, Launch
+from rooflab.checks.rules import RULES, SEVERITIES
 from rooflab.isa.places import Place, display_path
-from rooflab.report.ranking import Entry, Ranking, rounded
+from rooflab.launch import Launch
+from rooflab.report.ranking import LaunchRecord, Ranking, rounded
 from rooflab.report.table import Blocks, Table, _printable, format_value
 
 WIDTH = 118
@@ -34,11 +35,11 @@ def _settings(config: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={value}" for name, value in config.items())
 
 
-def _filled(rows: Sequence[Entry], columns: Mapping[str, str]) -> dict[str, str]:
+def _filled(rows: Sequence[LaunchRecord], columns: Mapping[str, str]) -> dict[str, str]:
     return {key: heading for key, heading in columns.items() if any(row.get(key) not in (None, "") for row in rows)}
 
 
-def _compiled_table(members: Mapping[int, Entry], others: int) -> Table:
+def _compiled_table(members: Mapping[int, LaunchRecord], others: int) -> Table:
     """What all the launches share goes under the table, and the rest in a column."""
     settings = {number: {**launch["config"], **launch["arguments"]} for number, launch in members.items()}
     first, *_ = members.values()
@@ -63,7 +64,7 @@ def _compiled_table(members: Mapping[int, Entry], others: int) -> Table:
     return Table(rows, columns, f"{first['kernel']} ({first['file']}), compiled", notes)
 
 
-def _counted_table(members: Mapping[int, Entry]) -> Table:
+def _counted_table(members: Mapping[int, LaunchRecord]) -> Table:
     rows = [
         {
             **counters,
@@ -84,7 +85,7 @@ def _counted_table(members: Mapping[int, Entry]) -> Table:
     return Table(rows, _filled(rows, _COUNTED), f"Instructions and work in one call, {how}", notes)
 
 
-def _most_telling(members: Mapping[int, Entry], ranking: Ranking) -> dict[int, Entry]:
+def _most_telling(members: Mapping[int, LaunchRecord], ranking: Ranking) -> dict[int, LaunchRecord]:
     """For each GPU the launches with errors, and then those that take the most time."""
 
     def weight(number: int) -> tuple[bool, float]:
@@ -97,9 +98,11 @@ def _most_telling(members: Mapping[int, Entry], ranking: Ranking) -> dict[int, E
     return {number: launch for number, launch in members.items() if number in chosen}
 
 
-def launch_tables(launches: Sequence[Entry], ranking: Ranking, every: bool) -> Iterator[Table]:
+def launch_tables(launches: Sequence[LaunchRecord], ranking: Ranking, every: bool) -> Iterator[Table]:
     """Each kernel's code and counters, the slowest kernel first. An autotuner's configurations are fastest first."""
-    kernels: dict[tuple[str, str], dict[int, Entry]] = {(each["kernel"], each["file"]): {} for each in ranking.kernels}
+    kernels: dict[tuple[str, str], dict[int, LaunchRecord]] = {
+        (each["kernel"], each["file"]): {} for each in ranking.kernels
+    }
     starts: dict[object, int] = {}
 
     def order(number: int) -> tuple[int, float]:
@@ -122,7 +125,7 @@ def _numbers(numbers: Sequence[int], every: bool) -> str:
     return ",".join(map(str, sorted(shown))) + (f" and {len(numbers) - ROWS} more" if shown != numbers else "")
 
 
-def finding_blocks(launches: Sequence[Entry], calls: Sequence[int], every: bool) -> Blocks:
+def finding_blocks(launches: Sequence[LaunchRecord], calls: Sequence[int], every: bool) -> Blocks:
     """The findings that no baseline has: errors first, then by what they cost in the launches that would run.
 
     Those of one rule on one line share a block.

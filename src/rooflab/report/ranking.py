@@ -7,7 +7,7 @@ from typing import Any
 
 from rooflab.report.table import Blocks, Table, format_value
 
-Entry = Mapping[str, Any]
+LaunchRecord = Mapping[str, Any]
 # Runners-up are kept while the model could be wrong about them.
 SHORTLIST, WITHIN = 3, 1.5
 _CONFIG_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
@@ -34,11 +34,11 @@ def rounded(value: float | None, digits: int = 3) -> float | None:
     return value and float(f"{value:.{digits}g}")
 
 
-def _can_run(entry: Entry) -> bool:
+def _can_run(entry: LaunchRecord) -> bool:
     return entry["predicted_us"] is not None and all(each["severity"] != "error" for each in entry["findings"])
 
 
-def _contests(entries: Sequence[Entry]) -> list[list[int]]:
+def _contests(entries: Sequence[LaunchRecord]) -> list[list[int]]:
     """The numbers of the launches that stand for one call, fastest first. Only an autotuner's call has several."""
     contests: dict[object, list[int]] = defaultdict(list)
     for number, entry in enumerate(entries):
@@ -55,7 +55,7 @@ def _config_text(config: Mapping[str, Any]) -> str:
     return f"triton.Config({', '.join([f'{{{constants}}}', *(each for each in options if each != 'num_ctas=1')])})"
 
 
-def _shortlist(contests: Sequence[Sequence[Entry]]) -> list[dict[str, Any]]:
+def _shortlist(contests: Sequence[Sequence[LaunchRecord]]) -> list[dict[str, Any]]:
     """The fastest configuration for each call, and then the runners-up. `relative` is a time over the fastest's."""
     slowdowns: dict[str, list[float]] = defaultdict(list)
     for contest in contests:
@@ -69,7 +69,7 @@ def _shortlist(contests: Sequence[Sequence[Entry]]) -> list[dict[str, Any]]:
     return [{"config": text, "relative": means[text]} for text in order[: max(SHORTLIST, len(winners))]]
 
 
-def _kernel(contests: Sequence[Sequence[Entry]]) -> dict[str, Any]:
+def _kernel(contests: Sequence[Sequence[LaunchRecord]]) -> dict[str, Any]:
     chosen = [contest[0] for contest in contests]
     costliest = max(chosen, key=lambda entry: entry["predicted_us"] * entry["calls"])
     record = {name: costliest[name] for name in ("gpu", "kernel", "file", "predicted_bound", "costliest_lines")}
@@ -81,7 +81,7 @@ def _kernel(contests: Sequence[Sequence[Entry]]) -> dict[str, Any]:
     return record | {"evidence": "modelled", "calls": calls, "predicted_notes": notes, "configs": configs}
 
 
-def rank(entries: Sequence[Entry]) -> Ranking:
+def rank(entries: Sequence[LaunchRecord]) -> Ranking:
     calls, kernels = [0] * len(entries), defaultdict(list)
     unpredicted: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for numbers in _contests(entries):

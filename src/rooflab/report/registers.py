@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rooflab.backends.probe import Execution, Operand
+from rooflab.backends.probe import Operand, Snapshot
 from rooflab.errors import RooflabError
 from rooflab.isa.places import display_path
 from rooflab.report.table import Report, Table
@@ -52,7 +52,7 @@ def _slots(operand: Operand, count: int) -> list[str]:
     return [name + part for name in names for part in parts]
 
 
-def _entry(execution: Execution, asked: str | None) -> dict[str, Any]:
+def _entry(execution: Snapshot, asked: str | None) -> dict[str, Any]:
     operands = []
     for number, operand in enumerate(execution.operands):
         values = _values(operand.dwords, dtype := _dtype(execution.text, number, operand, asked))
@@ -108,7 +108,7 @@ class Registers(Report):
 
 
 def registers_report(
-    facts: dict[str, Any], executions: Sequence[Execution], dtype: str | None, lanes: Sequence[int], notes: list[str]
+    facts: dict[str, Any], executions: Sequence[Snapshot], dtype: str | None, lanes: Sequence[int], notes: list[str]
 ) -> Registers:
     entries = [_entry(each, dtype) for each in executions]
     lines = dict.fromkeys(f"{each['file']}:{each['line']}: {each['source']}" for each in entries)

@@ -7,8 +7,9 @@ from typing import Any
 
 from rooflab.backends.base import Settings, is_emulated
 from rooflab.backends.events import Run, is_stop
-from rooflab.isa.launch import SEVERITIES, Launch
+from rooflab.checks.rules import SEVERITIES
 from rooflab.isa.places import display_path
+from rooflab.launch import Launch
 from rooflab.report.table import Table
 from rooflab.verdict import Entry, Outcome
 
@@ -42,7 +43,7 @@ def _basis(account: Sequence[Entry], launches: Sequence[Launch], settings: Setti
     if (ran := [each for each in launches if each.counters]) and not settings.emulate:
         checked, total = sum(each.programs_checked for each in ran), sum(math.prod(each.grid or ()) for each in ran)
         yield f"{checked:,} of {_counted(total, 'program')} checked"
-    if lines := {(line["file"], line["line"]) for each in launches for line in each.unchecked}:
+    if lines := {line.place for each in launches for line in each.observed.unchecked}:
         yield f"{_counted(len(lines), 'line')} unchecked"
     tests = Counter("failed" if is_stop(each) else _TESTS[each.kind] for each in account if each.kind in _TESTS)
     if tests:
@@ -61,8 +62,8 @@ def _scope(account: Sequence[Entry], runs: Sequence[Run], settings: Settings, re
         yield f"The kernels were compiled with Triton {version}; no values were computed (`rooflab emulate` does that)."
     if foreign := [run.gpu.id for run in runs if not is_emulated(run.gpu)]:
         yield f"There is no dry run for {_some(foreign)}, so no counters, no sanitizer and no prediction."
-    lines = [line for each in launches for line in each.unchecked if line["kind"] in ("unknown", "sampled")]
-    if places := [f"{display_path(line['file'])}:{line['line']}" for line in lines]:
+    lines = [line for each in launches for line in each.observed.unchecked if line.kind in ("unknown", "sampled")]
+    if places := [f"{display_path(line.place.file)}:{line.place.line}" for line in lines]:
         yield f"The dry run left {_some(places)} unchecked: `rooflab emulate` checks those."
     if reads:
         what = "Times" if settings.emulate else "Values and times"

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rooflab.emulator import Allocation, Memory
-from rooflab.emulator.memory import SLOT_BITS
+from rooflab.emulator.memory import SLOT_BITS, Allocation, Memory
 
 
 def bytes_of(storage: Any) -> np.ndarray:

@@ -1,21 +1,15 @@
-"""One call of a kernel, as every backend gets it, and what the compiler made of it."""
+"""One call of a Triton kernel, as every backend gets it."""
 
 import contextlib
 import inspect
+import math
 import operator
 import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import IO, Any
 
-from rooflab.frontends.triton.compile_errors import explain, place_of
-from rooflab.hardware.target import Target
-from rooflab.isa.findings import read_launch
-from rooflab.isa.launch import Compiled, Launch
+from rooflab.frontends.triton.compile_errors import place_of
 from rooflab.isa.places import Place
 
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "waves_per_eu", "matrix_instr_nonkdim", "kpack")
@@ -79,31 +73,11 @@ class Call:
         """Each tensor among the arguments, with its parameter's name."""
         return named_tensors(self.values)
 
-    def read(self, binary: Any, gpu: str, target: Target) -> Launch:
-        """The figures and findings of this call's machine code."""
-        meta, config = binary.metadata, self.config
-        config |= {"num_warps": config.get("num_warps", meta.num_warps), "num_stages": meta.num_stages}
-        variables = {name: value for name, value in self.values.items() if name not in self.constexprs}
-        unaligned = tuple(
-            f"{name}={value}" if isinstance(value, int) else f"the address of {name}"
-            for name, value in variables.items()
-            if _is_unaligned(value)
-        )
-        compiled = Compiled(
-            self.name, *self.place, config, binary.hash, self.grid, self.autotune is not None, binary.asm,
-            meta.shared, meta.num_warps, unaligned, arguments=self.arguments,
-        )  # fmt: skip
-        resources = _cubin_resources(binary.asm["cubin"]) if "ptx" in binary.asm else ""
-        return read_launch(compiled, gpu, target, sys.modules["triton"].__version__, resources)
-
-    def failed(self, error: Exception, printed: str, gpu: str, target: Target) -> Launch:
-        """This call as a `compile-error`. `printed` is the compiler's standard error."""
-        place, cause = explain(self.kernel, error, printed)
-        compiled = Compiled(
-            self.name, *place, self.config, cause, None, self.autotune is not None,
-            error=cause, arguments=self.arguments,
-        )  # fmt: skip
-        return read_launch(compiled, gpu, target, sys.modules["triton"].__version__)
+    @property
+    def has_work(self) -> bool:
+        """Whether it was given tensors, none of them empty, and no scalar that is 0."""
+        sizes = [math.prod(tensor.shape) for _, tensor in self.tensors()]
+        return bool(sizes) and all(sizes) and 0 not in self.arguments.values()
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -162,21 +136,3 @@ def _key(value: Any) -> Hashable:
     if tensor is not value:
         return _key(list(vars(value).values()))
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes()
-
-
-def _is_unaligned(argument: Any) -> bool:
-    """All that Triton learns of an integer or an address is whether it is 1, or a multiple of 16."""
-    number = argument.data_ptr() if hasattr(argument, "data_ptr") else argument
-    return isinstance(number, int) and number != 1 and number % 16 != 0
-
-
-def _cubin_resources(cubin: bytes) -> str:
-    """What the cuobjdump that Triton ships says of a cubin's registers and stack; empty if it cannot run."""
-    from triton import knobs
-
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(OSError, RuntimeError):
-        path = Path(folder, "kernel.cubin")
-        path.write_bytes(cubin)
-        command = [knobs.nvidia.cuobjdump.path, "-res-usage", str(path)]
-        return subprocess.run(command, capture_output=True, encoding="utf-8").stdout
-    return ""

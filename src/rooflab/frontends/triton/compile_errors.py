@@ -5,7 +5,7 @@ import re
 from types import ModuleType
 from typing import Any
 
-from rooflab.isa.ir import ForeignAssembly
+from rooflab.frontends.triton.ir import ForeignAssembly
 from rooflab.isa.places import Place
 from rooflab.process import Died
 

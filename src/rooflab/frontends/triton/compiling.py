@@ -9,8 +9,8 @@ from typing import Any
 from unittest import mock
 
 from rooflab.frontends.triton.compile_errors import place_of
+from rooflab.frontends.triton.ir import refuse_foreign_assembly
 from rooflab.hardware.target import Target
-from rooflab.isa.ir import refuse_foreign_assembly
 from rooflab.isa.places import is_cell
 
 

@@ -22,6 +22,7 @@ from rooflab.frontends.triton.autotuner import Autotuners
 from rooflab.frontends.triton.call import Call
 from rooflab.frontends.triton.compile_errors import place_of
 from rooflab.frontends.triton.compiling import compiling_current_code
+from rooflab.frontends.triton.examining import Examiner
 from rooflab.hardware.occupancy import MAX_THREADS
 from rooflab.hardware.target import TESTED_TRITON, Target, interpreting, launching_for, require_triton
 from rooflab.isa.places import Place
@@ -102,7 +103,7 @@ class _Seam:
         if too_large(meta, self.stand_in.target):
             with self.stand_in.lock:
                 self.stand_in.launch(replace(call, grid=(1,)))  # It is refused, and so gets its entry.
-        code = call.read(binary, self.stand_in.gpu.id, self.stand_in.target)
+        code = Examiner(self.stand_in.target, self.stand_in.gpu.id).read(call, binary).figures
         binary.n_regs, binary.n_spills, binary.n_max_threads, binary._run = code.vgprs, code.spills, MAX_THREADS, launch
 
     def interpret(self, kernel: Any, *args: Any, **kwargs: Any) -> None:

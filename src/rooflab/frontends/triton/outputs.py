@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from rooflab.isa import ir
-from rooflab.isa.ir import Operation
-from rooflab.isa.places import Sources
+from rooflab.frontends.triton import ir
+from rooflab.frontends.triton.ir import Operation
+from rooflab.frontends.triton.sources import Sources
 
 # How far two right results may lie apart, relative to their size, where values were rounded to a type on the way.
 # fp32 gets 1,024 units in the last place, as long sums gather that much, and the narrow types a few.

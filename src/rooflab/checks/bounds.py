@@ -1,0 +1,105 @@
+"""Finds accesses outside every allocation, outside the views that the kernel was given, or past the end of LDS."""
+
+import numpy as np
+
+from rooflab.checks.findings import Doubt
+from rooflab.checks.reporter import Reporter
+from rooflab.emulator.accesses import VERBS, Access, Clipped, Stray
+from rooflab.emulator.dispatch import Pointer
+from rooflab.emulator.machine import Observer, Waves
+from rooflab.emulator.memory import Allocation
+from rooflab.emulator.registers import STALE
+
+# An instruction may add this much to the offset that masks a lane.
+_MASK_SLACK = 2**13
+_SWALLOWED = "the buffer instruction swallows it: a load gives 0 and a store is dropped, until the {} passes 2 GiB"
+
+
+class Bounds(Observer):
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter, self._machine = reporter, reporter.machine
+        spans: dict[Allocation, tuple[int, int]] = {}
+        for pointer, allocation in self._machine.pointers:
+            if allocation:
+                start = pointer.address - allocation.address
+                start, end = (0, allocation.nbytes) if pointer.span is None else (start, start + pointer.span)
+                low, high = spans.get(allocation, (start, end))
+                spans[allocation] = min(low, start), max(high, end)
+        # The offsets that its pointers span, for each allocation of which they span only a part.
+        self._views = {each: span for each, span in spans.items() if span != (0, each.nbytes)}
+
+    def access(self, waves: Waves, access: Access) -> None:
+        if (allocation := access.allocation) not in self._views:
+            return
+        assert allocation and access.offsets is not None
+        (start, end), offsets, size = self._views[allocation], access.offsets, access.size - access.slack
+        if start <= offsets.min() and offsets.max() + size <= end:
+            return
+        wrong = ((offsets < start) | (offsets + size > end)) & (True if access.active is None else access.active)
+        if not (first := self._first(waves, offsets, wrong)):
+            return
+        offset, who = first
+        offset = max(offset, end) if offset >= start else offset
+        pointer = self._machine.pointer_to(allocation, offset)
+        assert pointer and pointer.span is not None
+        element = (allocation.address + offset - pointer.address) // pointer.itemsize
+        where = f"element {element:,} of `{pointer.name}`, a view that spans {pointer.span // pointer.itemsize:,}"
+        self._reporter.fault("outside-view", access.instruction, f"{who} {VERBS[access.kind]} {where}")
+
+    partly_known = access
+
+    def stray(self, waves: Waves, stray: Stray) -> None:
+        self._report(waves, stray)
+
+    def clipped(self, waves: Waves, clipped: Clipped) -> None:
+        if (masked := self._reporter.front_end.masked_offset) is None:
+            return
+        index, kind, base, offsets, limit, lanes, size = clipped
+        # A descriptor that has its allocation's real size is meant to clip.
+        if (wrong := lanes & (offsets - masked >= _MASK_SLACK) & (limit >= masked - 16)).any():
+            cost = _SWALLOWED.format(self._reporter.front_end.buffer)
+            self._report(waves, Stray(index, kind, base + offsets.view(np.int32), wrong, size), cost)
+
+    def stray_in_lds(self, waves: Waves, stray: Stray) -> None:
+        if stray.kind != "read":
+            message = f"a wave writes past the {waves.batch.lds.nbytes:,} bytes of LDS that its workgroup has"
+            self._reporter.fault("out-of-bounds", stray.instruction, message)
+
+    def _first(self, waves: Waves, addresses: np.ndarray, wrong: np.ndarray) -> tuple[int, str] | None:
+        """The first wrong lane's address and workgroup. Waves with stale values from a skipped loop are left out."""
+        spread, wrong = np.broadcast_arrays(addresses, wrong & (waves.registers[STALE] == 0))
+        if not wrong.any():
+            return None
+        at = np.unravel_index(wrong.argmax(), wrong.shape)
+        return int(spread[at]), self._reporter.workgroup(waves.batch.ordinals[waves.groups[at[0]]])
+
+    def _report(self, waves: Waves, stray: Stray, cost: str = "") -> None:
+        if not (first := self._first(waves, stray.addresses, stray.lanes)):
+            return
+        reporter, index, (address, who) = self._reporter, stray.instruction, first
+        does = f"{who} {VERBS[stray.kind]}"
+        pointers = [(pointer, allocation) for pointer, allocation in self._machine.pointers if allocation]
+        for pointer, allocation in pointers:
+            # Would the offset have led into the allocation, had it been computed in 64 bits?
+            wrapped, period = (address - pointer.address) // pointer.itemsize, 2**32 * pointer.itemsize
+            if -(2**31) <= wrapped < 0 and address + period < allocation.address + allocation.nbytes:
+                where = f"`{pointer.name}` at element {wrapped:,}, which is {wrapped + 2**32:,} wrapped to 32 bits"
+                # A dry run's guess may lead a little before the start, but only a wrap leads this far.
+                reporter.fault("offset-overflow", index, f"{does} {where}", Doubt.NONE if wrapped < -(2**24) else None)
+                return
+        nearest = min(pointers, key=lambda each: _distance(address, *each), default=None)
+        if nearest is None or _distance(address, *nearest)[0] > 2**35:
+            where = f"address {address % 2**64:#x}, which is in no {reporter.front_end.buffer}"
+            reporter.fault("out-of-bounds", index, f"{does} {where}")
+            return
+        pointer, allocation = nearest
+        end = allocation.address + allocation.nbytes
+        # A wide access may start inside the allocation.
+        element = ((end if address < end < address + stray.size else address) - pointer.address) // pointer.itemsize
+        extent = f"which has {(end - pointer.address) // pointer.itemsize:,}" if element >= 0 else "before its start"
+        reporter.fault("out-of-bounds", index, f"{does} element {element:,} of `{pointer.name}`, {extent}", cost=cost)
+
+
+def _distance(address: int, pointer: Pointer, allocation: Allocation) -> tuple[int, int]:
+    outside = max(allocation.address - address, address - allocation.address - allocation.nbytes, 0)
+    return outside, abs(address - pointer.address)

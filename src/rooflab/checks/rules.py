@@ -1,0 +1,85 @@
+"""The rules, and the records of what breaks one."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rooflab.isa.kernel import Kernel
+from rooflab.isa.places import Place
+
+# Each rule's severity, and the guide that explains it, worst first. {family} is the guide nearest to the target.
+RULES = {
+    "compile-error": ("error", "porting.md#symptoms-and-fixes"),
+    "lds-overflow": ("error", "{family}.md#lds-and-bank-conflicts"),
+    "too-many-threads": ("error", "{family}.md#execution-model"),
+    "grid-too-large": ("error", "porting.md#it-does-not-compile-or-launch"),
+    "launch-refused": ("error", "porting.md#it-does-not-compile-or-launch"),
+    "out-of-bounds": ("error", "porting.md#the-numbers-are-wrong"),
+    "offset-overflow": ("error", "porting.md#the-numbers-are-wrong"),
+    "race": ("error", "porting.md#the-numbers-are-wrong"),
+    "missing-wait": ("error", "porting.md#the-numbers-are-wrong"),
+    "deadlock": ("error", "{family}.md#execution-model"),
+    "device-assert": ("error", "porting.md#the-numbers-are-wrong"),
+    "configs-disagree": ("error", "porting.md#the-numbers-are-wrong"),
+    "unsupported-instruction": ("error", "playbook.md#without-the-card"),
+    "regression": ("warning", "playbook.md#without-the-card"),
+    "tuning-side-effect": ("warning", "porting.md#the-numbers-are-wrong"),
+    "outside-view": ("warning", "porting.md#the-numbers-are-wrong"),
+    "fp8-range": ("warning", "{family}.md#fp8"),
+    "fp32-dot": ("warning", "{family}.md#matrix-cores"),
+    "no-matrix-core": ("warning", "{family}.md#matrix-cores"),
+    "fp8-flavour": ("warning", "{family}.md#fp8"),
+    "spills": ("warning", "{family}.md#registers-and-occupancy"),
+    "atomic-loop": ("warning", "porting.md#it-is-slow"),
+    "atomic-fences": ("warning", "porting.md#it-is-slow"),
+    "narrow-loads": ("warning", "{family}.md#global-loads"),
+    "uncoalesced": ("warning", "{family}.md#global-loads"),
+    "bank-conflicts": ("warning", "{family}.md#lds-and-bank-conflicts"),
+    "occupancy": ("note", "{family}.md#registers-and-occupancy"),
+    "small-grid": ("note", "workloads.md#latency-bound"),
+}
+SEVERITIES = ("error", "warning", "note")
+
+
+class Fault(NamedTuple):
+    """What a check reports. Without a `place` it is about the kernel as a whole."""
+
+    rule: str
+    place: Place | None
+    message: str
+    cost: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`severity` is error, warning or note. `source` is the text of the line, and `guide` a page of knowledge/.
+
+    `cost_us` is the predicted time that the fix would save, where the time model can tell.
+    """
+
+    rule: str
+    severity: str
+    file: str
+    line: int
+    source: str
+    message: str
+    cost: str
+    fix: str
+    guide: str
+    cost_us: float | None = None
+
+    @classmethod
+    def of(cls, fault: Fault, kernel: Kernel) -> "Finding":
+        place, (severity, guide) = fault.place or kernel.place, RULES[fault.rule]
+        guide = f"knowledge/{guide.format(family=kernel.architecture.guide)}"
+        return cls(fault.rule, severity, *place, kernel.source(place), fault.message, fault.cost, fault.fix, guide)
+
+
+def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Each finding once: errors first, and within a severity the costliest."""
+
+    def order(finding: Finding) -> tuple[int, float, int]:
+        return SEVERITIES.index(finding.severity), -(finding.cost_us or 0), list(RULES).index(finding.rule)
+
+    return tuple(sorted(dict.fromkeys(findings), key=order))

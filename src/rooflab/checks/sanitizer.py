@@ -1,0 +1,51 @@
+"""The observers that watch a run, and what they have found at its end. A new check is added here."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rooflab.checks.access_patterns import Suspect, bank_conflicts, scattered_accesses
+from rooflab.checks.bounds import Bounds
+from rooflab.checks.counters import Tally
+from rooflab.checks.findings import Findings
+from rooflab.checks.front_end import FrontEnd
+from rooflab.checks.lds_races import LdsRaces
+from rooflab.checks.races import Races
+from rooflab.checks.reporter import Reporter
+from rooflab.checks.stops import Stops
+from rooflab.checks.trace import Counters, Trace
+from rooflab.checks.waits import Waits
+from rooflab.emulator.machine import Machine, Observer
+
+
+@dataclass(frozen=True)
+class Execution:
+    """If the launch `stopped`, its counters are partial, and no workgroup counts as checked."""
+
+    findings: Findings
+    suspects: list[Suspect]
+    counters: Counters
+    trace: Trace
+    stopped: bool
+    workgroups_checked: int
+
+
+class Sanitizer:
+    """`weights` says how many workgroups each of a dry run's stands for."""
+
+    def __init__(self, machine: Machine, front_end: FrontEnd, weights: np.ndarray | None = None) -> None:
+        self.machine, self.findings = machine, Findings()
+        self.reporter, self.tally = Reporter(machine, front_end, self.findings), Tally(machine, weights)
+
+    def address_checks(self) -> list[Observer]:
+        """Those that need only the addresses of global memory."""
+        return [Stops(self.reporter), Bounds(self.reporter), self.tally]
+
+    def all_checks(self) -> list[Observer]:
+        waits = Waits(self.reporter)
+        return [*self.address_checks(), waits, Races(self.reporter), LdsRaces(self.reporter, waits, self.tally)]
+
+    def execution(self, has_ended: bool) -> Execution:
+        (counters, trace), front_end = self.tally.summary(), self.reporter.front_end
+        suspects = [*bank_conflicts(self.tally, counters, front_end), *scattered_accesses(self.tally, front_end)]
+        return Execution(self.findings, suspects, counters, trace, not has_ended, self.machine.count * has_ended)

@@ -1,0 +1,70 @@
+"""What a run counts: totals for the report, and the trace that the time model reads."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rooflab.emulator.code import Block
+from rooflab.emulator.memory import Allocation
+from rooflab.isa.places import Place
+
+UNITS = ("matrix", "vector", "scalar", "memory", "lds")
+_TOTALS = ("flops", "read_bytes", "write_bytes", "lds_conflict_cycles")
+
+
+@dataclass
+class Counters:
+    """Totals over all waves. FLOPs count whole waves, as AMD's profiler does; bytes count the lanes that take part."""
+
+    waves: int = 0
+    instructions: dict[str, int] = field(default_factory=lambda: dict.fromkeys(UNITS, 0))
+    flops: int = 0
+    read_bytes: int = 0
+    write_bytes: int = 0
+    lds_conflict_cycles: int = 0
+    by_line: dict[Place, "Counters"] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, waves: int, counts: Counter[str]) -> "Counters":
+        flops, read, written, conflicts = (counts[name] for name in _TOTALS)
+        return cls(waves, {unit: counts[unit] for unit in UNITS}, flops, read, written, conflicts)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "by_line"}
+
+
+@dataclass
+class Usage:
+    """One instruction's totals over the launch. `allocation` and one wave's `lines` are of its first execution."""
+
+    read_bytes: float = 0
+    write_bytes: float = 0
+    lds_cycles: float = 0
+    lds_conflict_cycles: float = 0
+    allocation: Allocation | None = None
+    lines: dict[int, float] = field(default_factory=dict)  # how many cache lines, by their size: 64 and 128
+
+
+class Guess(NamedTuple):
+    """A loop's count, a branch or a mask that a dry run guessed, and the instructions that it decides about."""
+
+    place: Place
+    is_count: bool
+    instructions: frozenset[int]
+
+
+@dataclass
+class Trace:
+    """What a run gives the time model. `usage` is by instruction, and `blocks` has how many waves executed each.
+
+    The rest is a dry run's. `known_loads` read known values.
+    `path` is the longest sampled wave's, as runs of indices with their repeats. `workgroups`
+    has each sampled one's linear id, how many it stands for, and its waves' instructions.
+    """
+
+    usage: dict[int, Usage] = field(default_factory=lambda: defaultdict(Usage))
+    blocks: dict[Block, float] = field(default_factory=dict)
+    path: list[tuple[tuple[int, ...], int]] = field(default_factory=list)
+    workgroups: list[tuple[int, float, int]] = field(default_factory=list)
+    guesses: list[Guess] = field(default_factory=list)
+    known_loads: set[int] = field(default_factory=set)

@@ -1,0 +1,46 @@
+"""What a launch gives a kernel."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Pointer(NamedTuple):
+    """A named view of memory that the kernel is given, directly or inside another argument.
+
+    `span` is the bytes from its first element to the end of its last. By default it may reach all of its allocation.
+    """
+
+    name: str
+    address: int
+    itemsize: int = 1
+    span: int | None = None
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """`grid` counts workgroups along each axis, and `block` the threads of one. `lds_bytes` is the dynamic LDS.
+
+    `arguments` is the buffer that the kernel reads them from; the emulator fills in the hidden ones. `pointers` only
+    names memory, for findings and for the time model.
+    """
+
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    lds_bytes: int = 0
+    arguments: bytes = b""
+    pointers: Sequence[Pointer] = ()
+
+    @property
+    def workgroups(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def threads(self) -> int:
+        """Of one workgroup."""
+        return math.prod(self.block)
+
+    def waves(self, lanes: int) -> int:
+        """Of one workgroup. The last may be partial."""
+        return -(-self.threads // lanes)

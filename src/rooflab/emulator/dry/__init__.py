@@ -1,4 +1,0 @@
-"""The dry run: a launch checked and counted without its large tensors. book/manual/dry-run.md describes it.
-
-`passes` is the entry point. It runs the launch several times, each time as a Machine that an `execution.DryRun` steers.
-"""

@@ -1,0 +1,1 @@
+"""What each instruction computes. `decoder` picks the module for an instruction, and that module builds its Step."""

@@ -1,0 +1,54 @@
+"""Loads and stores of scratch: a lane's stack, which also holds its spilled registers."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from rooflab.emulator.instructions.addressing import Addresses
+from rooflab.emulator.instructions.operands import Decoder
+from rooflab.emulator.instructions.payload import Payload
+from rooflab.emulator.machine import Waves
+from rooflab.emulator.registers import ALL_BITS, KNOWN, SCRATCH, UNKNOWN, select
+from rooflab.emulator.stops import Unsupported
+
+
+def scratch_addresses(d: Decoder, texts: list[str], offset: int) -> Addresses:
+    lane, wave = (d.source("0" if text == "off" else text, "u32") for text in texts)
+    # A buffer instruction's scalar offset counts the bytes of a whole wave.
+    scale = d.lanes if d.name.startswith("buffer") else 1
+    return lambda waves: (lane(waves) + wave(waves) // scale + offset % 2**32, waves.active)
+
+
+def scratch_access(
+    kind: str, locations: Addresses, address_keys: Sequence[int], payload: Payload
+) -> Callable[[Waves], None]:
+    """Each dword of a lane's scratch is kept as one more register."""
+    count, narrow = len(payload.keys), (1 << 8 * min(payload.size, 4)) - 1
+
+    def run(waves: Waves) -> None:
+        addresses, active = locations(waves)
+        file, dry = waves.registers, waves.machine.dry
+        loaded, unknown = np.zeros((1, 1, 1, count), np.uint32), KNOWN
+        for address in np.unique(addresses).tolist():
+            if address % min(payload.size, 4):
+                raise Unsupported("its address in scratch is not aligned")
+            keys, shift = range(SCRATCH + address // 4, SCRATCH + address // 4 + count), address % 4 * 8
+            mine = None if addresses.size == 1 else addresses == address
+            if kind == "read":
+                dwords = waves.dwords(keys) if payload.size >= 4 else waves.dwords(keys) >> shift & narrow
+                loaded = dwords if mine is None else loaded | dwords * mine[..., None]
+                unknown = UNKNOWN if dry and waves.unknown(keys, active) else unknown
+                continue
+            dwords = payload.take(waves)
+            if payload.size < 4:
+                dwords = waves.dwords(keys) & (ALL_BITS ^ narrow << shift) | (dwords & narrow) << shift
+            waves.set_dwords(keys, dwords, active if mine is None else mine if active is None else mine & active)
+            for key, source in zip(keys, payload.keys, strict=True) if dry else ():
+                waves.mark(key, narrow << shift, select(mine, file[~source], file[~key]) if not shift else UNKNOWN)
+        if kind == "read":
+            payload.give(waves, loaded, UNKNOWN if dry and waves.unknown(address_keys, active) else unknown)
+            if dry and addresses.size == 1 and payload.size >= 4 and not waves.unknown(address_keys):
+                for key, source in zip(payload.keys, keys, strict=True):
+                    waves.mark(key, ALL_BITS, file[~source])
+
+    return run

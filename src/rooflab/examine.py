@@ -1,0 +1,142 @@
+"""`examine` takes a Kernel and a Dispatch, from any front end, through the checks, a run and the time model."""
+
+import functools
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from rooflab.checks.figures import Figures, figures_of, residency
+from rooflab.checks.findings import Unchecked
+from rooflab.checks.front_end import FrontEnd
+from rooflab.checks.narrow_loads import weigh_loads
+from rooflab.checks.rules import Finding, worst_first
+from rooflab.checks.sanitizer import Execution, Sanitizer
+from rooflab.checks.static import static_faults
+from rooflab.dry.length import length_of
+from rooflab.dry.limit import Limit
+from rooflab.dry.passes import dry_run
+from rooflab.emulator import scheduler
+from rooflab.emulator.dispatch import Dispatch
+from rooflab.emulator.instructions.decoder import code_of
+from rooflab.emulator.machine import Hooks, Machine, Setup
+from rooflab.emulator.memory import Memory
+from rooflab.hardware import Gpu
+from rooflab.hardware.target import Target
+from rooflab.isa.kernel import Kernel
+from rooflab.predict.prediction import Prediction, predict
+from rooflab.predict.throughput import costly_faults
+from rooflab.predict.tracing import work_of
+
+Self = TypeVar("Self", bound="Result")
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How a launch is run: `dry`, or with every value. The other fields are for the latter.
+
+    Unless it is `limited`, it may take any time. `before` and `after` are called around single instructions.
+    """
+
+    dry: bool = False
+    limited: bool = True
+    before: Hooks = field(default_factory=dict)
+    after: Hooks = field(default_factory=dict)
+    progress: scheduler.ShowProgress | None = None
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What a run counted, and what it could not check. A launch that was stopped or not run has no `counters`."""
+
+    counters: dict[str, Any] | None = None
+    counters_by_line: tuple[dict[str, Any], ...] = ()
+    unchecked: tuple[Unchecked, ...] = ()
+    programs_checked: int = 0
+
+
+@dataclass(frozen=True)
+class Result:
+    """A part for each stage: reading the code, running it, and predicting its time.
+
+    `load_bits` is the width at which most bytes are loaded. `rules_not_run` are those that its front end cannot run.
+    """
+
+    machine_code: Kernel = field(repr=False, compare=False)
+    gpu: str
+    figures: Figures = field(default_factory=Figures)
+    observed: Observed = field(default_factory=Observed)
+    prediction: Prediction = field(default_factory=Prediction)
+    findings: tuple[Finding, ...] = ()
+    load_bits: int | None = None
+    rules_not_run: tuple[str, ...] = ()
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    def with_findings(self: Self, findings: Iterable[Finding]) -> Self:
+        return replace(self, findings=worst_first([*self.findings, *findings]))
+
+    def without(self: Self, rules: Collection[str]) -> Self:
+        return replace(self, findings=tuple(finding for finding in self.findings if finding.rule not in rules))
+
+
+def examine(
+    kernel: Kernel,
+    dispatch: Dispatch,
+    gpu: Gpu | Target,
+    memory: Memory | None = None,
+    front_end: FrontEnd | None = None,
+    mode: Mode | None = None,
+) -> Result:
+    """Without `memory` the code is only read, and a Target will do. So is a launch that a card would refuse."""
+    front_end, mode, arch = front_end or FrontEnd(), mode or Mode(), kernel.architecture
+    target, name = (gpu, gpu.arch) if isinstance(gpu, Target) else (Target.of(gpu), gpu.id)
+    waves = dispatch.waves(arch.wave_size)
+    figures = figures_of(kernel, waves, dispatch.lds_bytes, front_end.triton)
+    if arch.family == "unknown":  # A real GPU that the tables lack: its code can be read, but not judged.
+        return Result(kernel, name, figures)
+    faults = [*static_faults(kernel, dispatch, figures, target, front_end), *front_end.faults(figures)]
+    findings = [Finding.of(fault, kernel) for fault in faults]
+
+    observed, loaded, work = Observed(), None, None
+    if memory is not None and min(dispatch.grid) > 0 and all(each.severity != "error" for each in findings):
+        assert isinstance(gpu, Gpu)
+        held = residency(kernel, figures, waves, front_end.triton)
+        resident = held.workgroups if held else 1
+        setup = Setup.of(code_of(kernel), memory, dispatch, target.multiprocessors * resident)
+        execution = dry_run(setup, front_end) if mode.dry else _emulate(setup, front_end, mode)
+        observed, faults = _observed(execution), execution.findings.faults
+        if not execution.stopped:
+            loaded = {index: each.read_bytes for index, each in execution.trace.usage.items()}
+            faults += costly_faults(setup, execution, gpu)
+            if execution.trace.path and held and resident:
+                work = work_of(setup, front_end, execution.trace, resident, target.xcds)
+        findings += [Finding.of(fault, kernel) for fault in faults]
+
+    load_bits, narrow = weigh_loads(kernel, list(front_end.loads(kernel)), loaded)
+    findings += [Finding.of(fault, kernel) for fault in narrow]
+    prediction = Prediction()
+    if work and isinstance(gpu, Gpu):
+        prediction, findings = predict(work, gpu, findings)
+    return Result(
+        kernel, name, figures, observed, prediction, worst_first(findings), load_bits, front_end.rules_not_run
+    )
+
+
+def _emulate(setup: Setup, front_end: FrontEnd, mode: Mode) -> Execution:
+    machine = Machine(setup)
+    machine.before, machine.after = mode.before, mode.after
+    sanitizer = Sanitizer(machine, front_end)
+    observers = sanitizer.all_checks()
+    if mode.limited:
+        observers.append(Limit(sanitizer.reporter, functools.partial(length_of, machine, front_end)))
+    return sanitizer.execution(scheduler.run(machine, observers, mode.progress))
+
+
+def _observed(execution: Execution) -> Observed:
+    unchecked, counters = tuple(execution.findings.unchecked), execution.counters
+    if execution.stopped:
+        return Observed(unchecked=unchecked)
+    lines = tuple(place._asdict() | each.as_dict() for place, each in sorted(counters.by_line.items()))
+    return Observed(counters.as_dict(), lines, unchecked, execution.workgroups_checked)

@@ -1,0 +1,40 @@
+"""From the file names in Triton's debug information to the user's source lines."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rooflab.isa.places import Place, unescape
+
+_TRITON_LIBRARY = re.compile(r"[\\/]triton[\\/](language|experimental)[\\/]")
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Triton's cache ignores file names, so a kernel now in `file` may have been compiled from `compiled_from`."""
+
+    file: str
+    compiled_from: str
+
+    @classmethod
+    def of(cls, file: str, ttir: str) -> "Sources":
+        function = re.search(r"^  \} loc\((#loc\d*)\)", ttir, re.MULTILINE)
+        named = function and re.search(rf'^{function[1]} = loc\("(.*)":\d+:\d+\)', ttir, re.MULTILINE)
+        return cls(file, unescape(named[1]) if named else file)
+
+    def innermost(self, frames: Iterable[Place]) -> Place | None:
+        """The first of these inlined frames that is the user's, under the name that its file has now."""
+        for file, line in frames:
+            if file == os.path.basename(self.compiled_from):  # The assembly's comments leave the folder out.
+                file = self.compiled_from
+            if not line or _TRITON_LIBRARY.search(file) or (file != self.compiled_from and not os.path.dirname(file)):
+                continue
+            if os.path.normpath(file) == os.path.normpath(self.compiled_from):
+                return Place(self.file, line)
+            if self.file != self.compiled_from and os.path.splitdrive(file)[0] == os.path.splitdrive(self.file)[0]:
+                beside = os.path.relpath(file, os.path.dirname(self.compiled_from) or ".")
+                moved = os.path.normpath(os.path.join(os.path.dirname(self.file), beside))
+                file = moved if os.path.exists(moved) else file
+            return Place(file, line)
+        return None
