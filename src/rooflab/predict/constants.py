@@ -73,5 +73,8 @@ CONSTANTS["CDNA2"] = replace(
 )  # fmt: skip
 CONSTANTS["RDNA3"] = replace(CONSTANTS["RDNA3.5"], fitted=())
 
+# For deciding whether something is a finding, which a refit must not change.
+NOMINAL = UNFITTED | {"CDNA2": UNFITTED["CDNA3"], "RDNA3": UNFITTED["RDNA3.5"]}
+
 # What each timer of data/timings.csv adds to a kernel's own time.
 TIMER_US = {"trace": 0, "graph": 0, "do_bench": 4.3, "events": 4.0}

@@ -1,7 +1,7 @@
 """Whether bank conflicts or scattered accesses matter: how much less the busiest unit would have to do without them.
 
-This takes the time model's costs of each unit, but no latency and no launch. So it needs only a run's totals, and
-gives the same answer at a test's small sizes as at real ones.
+This takes the time model's costs of each unit, at their nominal rates, but no latency and no launch. So it needs only a
+run's totals, and gives the same answer at a test's small sizes as at real ones.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from rooflab.checks.sanitizer import Execution
 from rooflab.emulator.machine import Setup
 from rooflab.hardware import Gpu, example_gpu
 from rooflab.predict.card import Card
-from rooflab.predict.constants import CONSTANTS
+from rooflab.predict.constants import NOMINAL
 from rooflab.predict.repairs import time_after
 from rooflab.predict.tracing import totals_as_work
 from rooflab.predict.work import Work
@@ -35,7 +35,7 @@ def costly_faults(setup: Setup, execution: Execution, gpu: Gpu) -> list[Fault]:
 def _costly(setup: Setup, execution: Execution, gpu: Gpu) -> Iterator[Fault]:
     """A card whose figures are unknown is judged as another of its target."""
     card = Card.of(gpu) or Card.of(example_gpu(gpu.arch))
-    constants = CONSTANTS.get(setup.code.architecture.family)
+    constants = NOMINAL.get(setup.code.architecture.family)
     if not card or not constants:
         return
     work = totals_as_work(setup, execution.trace)
