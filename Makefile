@@ -3,7 +3,7 @@ PYTHON ?= python3
 IN_VENV := .venv/bin/python -m
 PYTEST := $(IN_VENV) pytest -n auto --dist loadfile
 # The supported Tritons besides the installed one, and the tests that depend on the version.
-OTHER_TRITONS := 3.6 3.8
+OTHER_TRITONS := 3.6 3.7 3.8
 TRITON_TESTS := tests/backends tests/checks tests/dry tests/emulator tests/frontends tests/isa tests/kernels tests/measure tests/notebooks tests/predict
 
 .PHONY: book test test-all test-card lint setup

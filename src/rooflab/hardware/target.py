@@ -12,7 +12,7 @@ from rooflab.errors import RooflabError
 from rooflab.hardware.architectures import Architecture, architecture_or_guess
 from rooflab.hardware.gpu import Gpu
 
-TESTED_TRITON = ("3.6", "3.8", "3.9")
+TESTED_TRITON = ("3.6", "3.7", "3.8", "3.9")
 
 
 @dataclass(frozen=True)
