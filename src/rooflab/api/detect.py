@@ -10,6 +10,7 @@ from rooflab.hardware.detect.identify import default_index
 from rooflab.hardware.detect.live import TIMEOUT_S, detect_machine
 from rooflab.hardware.detect.pasted import Detection, detect_text
 from rooflab.hardware.detect.sighting import LIMIT_MIB
+from rooflab.hardware.device import TargetWarning
 from rooflab.report.table import Report, Table
 
 _COLUMNS = {
@@ -39,7 +40,7 @@ def _target(found: Detection, default: int | None) -> Report:
     device = found.devices[default]
     if device.arch is None:
         raise RooflabError("the GPU's target is not stated and cannot be inferred; use rocminfo or hipInfo")
-    warnings = [note for note in (*device.notes, *found.notes) if "HSA_OVERRIDE" in note]
+    warnings = [note for note in (*device.notes, *found.notes) if isinstance(note, TargetWarning)]
     return Report({"arch": device.arch, "notes": warnings}, [Table([], title=device.arch)])
 
 

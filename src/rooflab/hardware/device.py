@@ -8,6 +8,10 @@ from rooflab.hardware.achievable import Ceiling, find_ceilings
 from rooflab.hardware.gpu import DTYPES, Gpu
 
 
+class TargetWarning(str):
+    """A note that the target which programs see may not be the card's own."""
+
+
 @dataclass(frozen=True)
 class Device:
     """One logical device. What is unknown is None.

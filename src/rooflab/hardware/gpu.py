@@ -12,7 +12,11 @@ DTYPES = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8", "fp6", "fp4", "
 
 
 class UnknownPeak(RooflabError):
-    """A GPU lacks a dtype, or nobody knows its rate."""
+    """A GPU lacks a dtype, or nobody knows its rate. `fact` is the message without its advice."""
+
+    def __init__(self, fact: str, advice: str = "") -> None:
+        super().__init__(f"{fact}; {advice}" if advice else fact)
+        self.fact = fact
 
 
 @dataclass(frozen=True)
@@ -93,10 +97,10 @@ class Gpu:
         if dtype not in DTYPES:
             raise unknown("dtype", dtype, DTYPES)
         if dtype not in self.peak_tflops:
-            raise UnknownPeak(f"the {self.name} has no {dtype} hardware; it has {', '.join(self.peak_tflops)}")
+            raise UnknownPeak(f"the {self.name} has no {dtype} hardware", f"it has {', '.join(self.peak_tflops)}")
         if (value := self.peak_tflops[dtype]) is None:
             raise UnknownPeak(
-                f"the {dtype} peak of the {self.name} is unknown; measure it with 'rooflab run ceilings', "
-                "or give it in your own GPU file (see 'rooflab specs --help')"
+                f"the {dtype} peak of the {self.name} is unknown",
+                "measure it with 'rooflab run ceilings', or give it in your own GPU file (see 'rooflab specs --help')",
             )
         return value

@@ -160,7 +160,7 @@ def answer_each(gpus: object, answer: Callable[[Device], _Answer]) -> tuple[list
                 doubtful += [device.label] * bool(device.gpu and {"bf16", "bandwidth_gb_s"} & {*device.gpu.unconfirmed})
             except UnknownPeak as error:
                 if _is_all(named):
-                    left_out.append(f"Left out: {str(error).partition(';')[0]}.")
+                    left_out.append(f"Left out: {error.fact}.")
                 else:
                     missing.append(error)
     if not answers:

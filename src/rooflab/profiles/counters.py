@@ -7,6 +7,7 @@ book/manual/profile.md says where they, and FETCH_SIZE, have been wrong.
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rooflab.hardware.architectures import architecture_or_guess
 from rooflab.profiles.totals import Totals
@@ -54,12 +55,17 @@ _LEAST_BELIEVED_GB_S = 5
 
 @dataclass(frozen=True)
 class Work:
-    """`operations` is by the peak that they count against. `notes` say why something is unknown or doubtful."""
+    """`operations` is by the peak that they count against. `notes` say why something is unknown or doubtful.
+
+    A `partial` count is a lower bound, since only some of its counters were collected.
+    """
 
     operations: Mapping[str, float] | None
     read_bytes: float | None
     write_bytes: float | None
     notes: tuple[str, ...]
+    partial_reads: bool
+    partial_operations: bool
 
     @property
     def bytes(self) -> float | None:
@@ -69,11 +75,11 @@ class Work:
 
     @property
     def all_bytes(self) -> bool:
-        return None not in (self.read_bytes, self.write_bytes) and _SOME_SIZES not in self.notes
+        return None not in (self.read_bytes, self.write_bytes) and not self.partial_reads
 
     @property
     def complete(self) -> bool:
-        return self.all_bytes and self.operations is not None and _PARTIAL not in self.notes
+        return self.all_bytes and self.operations is not None and not self.partial_operations
 
     @property
     def flops(self) -> float | None:
@@ -116,38 +122,43 @@ def believes_fetch_size(kernels: Iterable[Totals], arch: str | None) -> bool:
     return not _is_rdna4(arch) or any(0 < _LEAST_BELIEVED_GB_S * time_ns <= size for size, time_ns in fetched)
 
 
-def _requested_bytes(c: Mapping[str, float], arch: str | None) -> tuple[float | None, str]:
+class _Reads(NamedTuple):
+    bytes: float | None
+    note: str = ""
+    partial: bool = False
+
+
+def _requested_bytes(c: Mapping[str, float], arch: str | None) -> _Reads:
     """From the counters of read requests."""
     block = "GL2C_EA" if any(name.startswith("GL2C_EA_RDREQ") for name in c) else "TCC_EA0"
     sizes = {size: c[name] for size in (32, 64, 96, 128, 256) if (name := f"{block}_RDREQ_{size}B") in c}
     if block == "GL2C_EA" and 256 not in sizes and (_is_rdna4(arch) or not (arch or 96 in sizes)):
-        return None, _NO_256
+        return _Reads(None, _NO_256)
     if sizes.keys() & {128, 256}:
         total = sum(size * count for size, count in sizes.items())
         if not total and block == "GL2C_EA":
-            return None, _ZERO_READS
-        return total, "" if sizes.keys() >= {32, 64, 128} else _SOME_SIZES
+            return _Reads(None, _ZERO_READS)
+        return _Reads(total) if sizes.keys() >= {32, 64, 128} else _Reads(total, _SOME_SIZES, partial=True)
     if {"TCC_EA_RDREQ", "TCC_EA_RDREQ_32B"} <= c.keys():
-        return 64 * c["TCC_EA_RDREQ"] - 32 * c["TCC_EA_RDREQ_32B"], ""
+        return _Reads(64 * c["TCC_EA_RDREQ"] - 32 * c["TCC_EA_RDREQ_32B"])
     if {"TCC_EA0_RDREQ", "TCC_EA0_RDREQ_32B", "TCC_BUBBLE"} <= c.keys():
         if arch in (None, "gfx950"):  # With no target, TCC_BUBBLE is 0 throughout, which is how gfx950 looks.
-            return None, _GFX950_READS
-        return 64 * (c["TCC_EA0_RDREQ"] + c["TCC_BUBBLE"]) - 32 * c["TCC_EA0_RDREQ_32B"], ""
-    return None, _NO_BUBBLE if "TCC_EA0_RDREQ" in c else ""
+            return _Reads(None, _GFX950_READS)
+        return _Reads(64 * (c["TCC_EA0_RDREQ"] + c["TCC_BUBBLE"]) - 32 * c["TCC_EA0_RDREQ_32B"])
+    return _Reads(None, _NO_BUBBLE if "TCC_EA0_RDREQ" in c else "")
 
 
-def _read_bytes(c: Mapping[str, float], arch: str | None, believed: bool) -> tuple[float | None, str]:
-    requested, reason = _requested_bytes(c, arch)
-    if "FETCH_SIZE" not in c or (requested is not None and not reason):
-        return requested, reason
+def _read_bytes(c: Mapping[str, float], arch: str | None, believed: bool) -> _Reads:
+    requested = _requested_bytes(c, arch)
+    if "FETCH_SIZE" not in c or (requested.bytes is not None and not requested.partial):
+        return requested
     if not c["FETCH_SIZE"] and (arch is None or architecture_or_guess(arch).is_rdna):
-        return None, _ZERO_READS
+        return _Reads(None, _ZERO_READS)
     if not believed:
-        return requested, reason or _NO_256
+        return requested._replace(note=requested.note or _NO_256)
     doubt = _FETCH_SIZE_DOUBTS.get("RDNA4" if _is_rdna4(arch) else arch)
-    return 1024 * c[
-        "FETCH_SIZE"
-    ], f"FETCH_SIZE is taken as it stands, and may be a lower bound: {doubt}." if doubt else ""
+    note = f"FETCH_SIZE is taken as it stands, and may be a lower bound: {doubt}." if doubt else ""
+    return _Reads(1024 * c["FETCH_SIZE"], note)
 
 
 def _write_bytes(c: Mapping[str, float], arch: str | None) -> tuple[float | None, str]:
@@ -167,6 +178,8 @@ def work_done(counters: Mapping[str, float], arch: str | None, fetch_size_believ
         dtype, each = _OPERATIONS[name]
         operations[dtype] = operations.get(dtype, 0) + each * plain[name]
     complete = plain.keys() >= _COMPLETE
-    (read, on_reads), (written, on_writes) = _read_bytes(plain, arch, fetch_size_believed), _write_bytes(plain, arch)
-    notes = tuple(filter(None, (on_reads, on_writes, _PARTIAL if operations and not complete else "")))
-    return Work(operations if complete or any(operations.values()) else None, read, written, notes)
+    reads, (written, on_writes) = _read_bytes(plain, arch, fetch_size_believed), _write_bytes(plain, arch)
+    partial = bool(operations) and not complete
+    notes = tuple(filter(None, (reads.note, on_writes, _PARTIAL if partial else "")))
+    counted = operations if complete or any(operations.values()) else None
+    return Work(counted, reads.bytes, written, notes, reads.partial, partial)

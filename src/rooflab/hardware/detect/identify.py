@@ -12,7 +12,7 @@ from typing import TypeVar
 from rooflab.hardware.architectures import architecture_or_guess, target_name, wave_size_of
 from rooflab.hardware.catalog import all_gpus, other_gpus
 from rooflab.hardware.detect.sighting import Sighting, find
-from rooflab.hardware.device import Device
+from rooflab.hardware.device import Device, TargetWarning
 from rooflab.hardware.gpu import Gpu
 from rooflab.hardware.names import named, starting_with
 
@@ -142,7 +142,8 @@ def _products(seen: Sighting, name: str, target: str | None, notes: list[str]) -
     if seen.integrated is not None:
         found = _prefer(found, lambda gpu: gpu.integrated == seen.integrated or gpu.xcds is not None)
     if units and target in _USUAL_OVERRIDES and not (found or by_id or names_a_model):
-        notes.append(f"No {target} product has {units} CUs: HSA_OVERRIDE_GFX_VERSION may be hiding the real target.")
+        doubt = f"No {target} product has {units} CUs: HSA_OVERRIDE_GFX_VERSION may be hiding the real target."
+        notes.append(TargetWarning(doubt))
     return found, units
 
 
@@ -173,8 +174,10 @@ def _true_target(reported: str | None, actual: str | None, notes: list[str]) -> 
         notes.append(f"{reported} is early silicon; production parts are {actual}.")
         return reported
     notes.append(
-        f"It reports {reported} but is {actual}: HSA_OVERRIDE_GFX_VERSION is overriding the target, "
-        f"and code is being compiled for {reported}."
+        TargetWarning(
+            f"It reports {reported} but is {actual}: HSA_OVERRIDE_GFX_VERSION is overriding the target, "
+            f"and code is being compiled for {reported}."
+        )
     )
     return actual
 

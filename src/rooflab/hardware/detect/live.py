@@ -15,6 +15,7 @@ from rooflab.hardware.detect.prefixes import tidy
 from rooflab.hardware.detect.programs import Program
 from rooflab.hardware.detect.sighting import Reading, Sighting
 from rooflab.hardware.detect.visible import visible
+from rooflab.hardware.device import TargetWarning
 from rooflab.hardware.versions import software_versions, torch_runtime
 
 TIMEOUT_S = 5.0
@@ -119,7 +120,8 @@ def detect_machine(timeout_s: float = TIMEOUT_S, ask_torch: bool = True) -> Dete
     telling = [reading for reading in survey.readings.values() if reading.sightings or not survey.best]
     notes += dict.fromkeys(note for reading in telling for note in reading.notes)
     if "amd" in survey.best and (override := os.environ.get("HSA_OVERRIDE_GFX_VERSION")):
-        notes.append(f"HSA_OVERRIDE_GFX_VERSION={override} is set: programs see that target, whatever the card's own.")
+        warning = f"HSA_OVERRIDE_GFX_VERSION={override} is set: programs see that target, whatever the card's own."
+        notes.append(TargetWarning(warning))
     versions = software_versions()
     for reading in survey.readings.values():
         versions |= {name: version for name, version in reading.versions.items() if not versions.get(name)}
