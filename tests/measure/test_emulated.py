@@ -107,7 +107,7 @@ def test_a_crash_is_a_failed_stage(candidate):
 def test_a_hang_fails_but_a_slow_emulation_is_incomplete(monkeypatch, launching, outcome):
     def child(*_):
         yield Launching(launching)
-        raise Died("smoke: hung, and was stopped after 120 s", hung=True)
+        raise Died("hung, and was stopped after 120 s", "smoke", hung=True)
 
     monkeypatch.setattr("rooflab.measure.stages.in_child", child)
     assert rooflab.verify("softmax").outcome == outcome

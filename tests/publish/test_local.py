@@ -71,6 +71,13 @@ def test_a_hung_rerun_is_stopped_and_no_measurement_is_lost(notebook):
     assert [read_executed(path).measured for path in Path().glob("a*.kept.ipynb")] == [True, True]
 
 
+@pytest.mark.parametrize(("number", "machine"), [(28, True), (2, False)])
+def test_a_full_disk_in_a_cell_is_the_machines_fault(notebook, number, machine):
+    source = Path(notebook("fails", f"raise OSError({number}, 'from the disk')")).resolve()
+    ending = execute(Job(source, "x", Path("a.ipynb").resolve(), {}), force=True)
+    assert (ending.status, ending.machine) == ("failed", machine)
+
+
 def test_a_full_disk_is_exit_2_and_leaves_the_last_output_whole(cli, notebook, monkeypatch):
     output = Path("runs/cpu/mine.ipynb")
     output.parent.mkdir(parents=True)

@@ -43,7 +43,7 @@ def bench(
     baselines = [row for result in results if isinstance(result, Bench) for row in result.baselines]
     stopped = failure(stages) or next((str(death) for death in results if not isinstance(death, Bench)), None)
     tables = []
-    if first_fault(stages) or any("Refused" in stage.detail for stage in stages):
+    if first_fault(stages) or any(stage.refused for stage in stages):
         tables.append(stage_table(f"Verification of {subject.name}", stages))
     if rows:
         title = f"{subject.name} in {rows[0]['dtype']} on {found.name}, measured"

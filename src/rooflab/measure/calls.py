@@ -12,7 +12,7 @@ from rooflab.measure.check import Check, Wrong, check
 from rooflab.measure.own_operation import OwnOperation, outputs_of, tensors_of
 from rooflab.measure.trace import TorchCompiled, trace_of
 
-FP32_LOSS = "the loss comes in fp32, and is checked in the inputs' dtype"
+_FP32_LOSS = "the loss comes in fp32, and is checked in the inputs' dtype"
 _UNFILLED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _FILLED = ("zeros", "zeros_like", "new_zeros")
 _GUARD_BYTES = 4096
@@ -101,7 +101,7 @@ def judge(workload: Workload, inputs: Inputs, output: Any, dtype: str) -> Check:
     elif isinstance(output, torch.Tensor) and output.ndim == 0 and output.dtype == torch.float32 != expected:
         # As AutoKernel's cross-entropy gives it, and torch's own under autocast.
         found = check(workload, inputs, output.to(expected), expected)
-        found = replace(found, detail=FP32_LOSS) if found.passed else found
+        found = replace(found, detail=_FP32_LOSS, fp32_loss=True) if found.passed else found
     else:
         found = check(workload, inputs, output, expected)
     # Another run of the kernel may leave the same elements unwritten.

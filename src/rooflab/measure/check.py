@@ -26,6 +26,7 @@ class Check:
     relative_error: float | None = None
     needs_tf32: bool = False
     wrong: int = 0
+    fp32_loss: bool = False
 
 
 def tolerance(exact: Exact, dtype: torch.dtype, unit: float | None = None) -> torch.Tensor:

@@ -12,7 +12,7 @@ from rooflab.errors import machine_error
 from rooflab.hardware import Device, Gpu
 from rooflab.kernels.workload import Workload, size_label
 from rooflab.launch import Launch
-from rooflab.measure.calls import FP32_LOSS, call, differing, judge
+from rooflab.measure.calls import call, differing, judge
 from rooflab.measure.candidate import Broken, Subject
 from rooflab.measure.cases import Case, NoFiniteAnswer, cut_down, draw, plan
 from rooflab.measure.check import Check, Wrong
@@ -46,13 +46,15 @@ class Stage:
     detail: str
     cases: int = 0
     worst: float | None = None
+    refused: bool = False  # The kernel declined some inputs, which `detail` lists.
 
     def entry(self) -> Entry:
         status: Any = {"passed": "checked", "not run": "unchecked", "skipped": "named"}.get(self.status, self.status)
         return Entry("stage", status, f"{self.name} {self.status}: {self.detail}")
 
     def row(self) -> dict[str, Any]:
-        return {"name": self.name, "passed": {"passed": True, "failed": False}.get(self.status), **vars(self)}
+        shown = {name: value for name, value in vars(self).items() if name != "refused"}
+        return {"name": self.name, "passed": {"passed": True, "failed": False}.get(self.status), **shown}
 
 
 def first_fault(stages: Sequence[Stage], statuses: Sequence[str] = ("failed", "not run")) -> str | None:
@@ -179,14 +181,14 @@ def _stage(
     said = [found.detail for found in checks[:1]]
     if worst is not None:
         said = [f"{len(checks)} case{'s' * (len(checks) > 1)}, worst error {worst:.2f} of its tolerance"]
-    said += [found.detail for found in checks if found.needs_tf32 or found.detail == FP32_LOSS][:1]
+    said += [found.detail for found in checks if found.needs_tf32 or found.fp32_loss][:1]
     said += [
         f"{what.capitalize()}: {_listed(which)}" + f" ({why})" * bool(why) for (what, why), which in others.items()
     ]
     statuses = {status for status, _ in others}
     status = "not run" if "not run" in statuses else "passed" if checks or "refused" in statuses else "skipped"
     nothing = "there is one size; SIZES gives several" if name == STAGES[1] else "make_inputs() gives no such case"
-    return Stage(name, status, ". ".join(said) or nothing, len(checks), worst)
+    return Stage(name, status, ". ".join(said) or nothing, len(checks), worst, "refused" in statuses)
 
 
 def run_stages(workload: Workload, dtype: str | None, runner: Runner) -> Iterator[Stage]:
@@ -288,7 +290,10 @@ def results_of(job: Job, subject: Subject, card: Card, timeout_s: float) -> Iter
             else:
                 yield item
     except Died as death:
-        raise TooSlow(str(death).replace("hung, and", "the emulation")) if death.hung and launching else death from None
+        if death.hung and launching:
+            reason = f"the emulation was stopped after {timeout_s:g} s; --timeout gives it longer"
+            raise TooSlow(reason, death.during) from None
+        raise
 
 
 def gather(job: Job, subject: Subject, card: Card, timeout_s: float) -> tuple[list[Stage], list[Any]]:

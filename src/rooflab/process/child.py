@@ -33,10 +33,11 @@ _LIBRARIES = ("-packages", sysconfig.get_path("stdlib"), PACKAGE)
 
 
 class Died(Exception):
-    """The child crashed, hung or raised. The message says which, and during what."""
+    """The child crashed, hung or raised. `reason` says which, and `during` names the step that it was in."""
 
-    def __init__(self, message: str, fatal: bool = True, hung: bool = False) -> None:
-        super().__init__(message)
+    def __init__(self, reason: str, during: str = "", fatal: bool = True, hung: bool = False) -> None:
+        super().__init__(f"{during}: {reason}" if during else reason)
+        self.reason, self.during = reason, during
         self.fatal = fatal  # False if the job only raised, and the process lives.
         self.hung = hung
 
@@ -140,8 +141,8 @@ class Child:
                 kind, value = self._inbox.get(timeout=limit_s and max(0, since + limit_s - time.monotonic()))
             except queue.Empty:
                 self.stop()
-                message = f"{doing}: hung, and was stopped after {limit_s:g} s; --timeout gives it longer"
-                raise Died(message, hung=True) from None
+                reason = f"hung, and was stopped after {limit_s:g} s; --timeout gives it longer"
+                raise Died(reason, doing, hung=True) from None
             if kind == "step":
                 doing, since = value, time.monotonic()
             elif kind == "item":
@@ -151,7 +152,7 @@ class Child:
             elif kind == "refused":
                 raise value
             else:
-                raise Died(f"{doing}: {value or self._ending()}", fatal=kind == "ended")
+                raise Died(value or self._ending(), doing, fatal=kind == "ended")
 
     def stop(self) -> None:
         """End it, and all that it started. Any thread may ask."""

@@ -25,8 +25,7 @@ from rooflab.store.result import read_json
 from rooflab.store.runs import KEPT_SUFFIX, PARTIAL_SUFFIX, failure, read_executed
 
 DEFAULT_TIMEOUT_S = 3600
-# In a notebook's last error: ours, or a full disk, a read-only one or a quota.
-_MACHINE_FAULT = re.compile(r"MachineError|OSError in code cell \d+: \[Errno (28|30|122)\]")
+_DISK_FAULTS = ("[Errno 28]", "[Errno 30]", "[Errno 122]")  # A full disk, a read-only one, or a quota.
 
 
 @dataclass(frozen=True)
@@ -111,6 +110,14 @@ def _set_aside(output: Path) -> None:
     os.replace(output, kept)
 
 
+def _is_machine_fault(notebook: dict[str, Any]) -> bool:
+    """Whether its first error is a fault of the machine. Jupyter keeps only an exception's name and text."""
+    outputs = (output for cell in notebook["cells"] for output in cell.get("outputs", ()))
+    error: dict[str, str] = next((output for output in outputs if output["output_type"] == "error"), {})
+    name = error.get("ename")
+    return name == "MachineError" or (name == "OSError" and error["evalue"].startswith(_DISK_FAULTS))
+
+
 def finish(job: Job, reason: str | None) -> None:
     """Make the partial output the output, marked with the reason if the run failed. The caller holds the lock."""
     notebook = read_json(job.partial)
@@ -144,13 +151,13 @@ def _attempt(job: Job, watch: Callable[[Child], object]) -> Ending:
         try:
             [reason] = child.run(functools.partial(execute_notebook, *arguments))
         except Died as error:
-            reason = str(error).removeprefix("starting: ")
+            reason = error.reason
         watch(child)
+    by_machine = False
     if job.partial.exists():
+        by_machine = bool(reason) and _is_machine_fault(read_json(job.partial))
         finish(job, reason)
-    return Ending(
-        "failed" if reason else "ok", reason or "", time.monotonic() - start, bool(_MACHINE_FAULT.match(reason or ""))
-    )
+    return Ending("failed" if reason else "ok", reason or "", time.monotonic() - start, by_machine)
 
 
 def execute(job: Job, force: bool, watch: Callable[[Child], object] = lambda _: None) -> Ending:
