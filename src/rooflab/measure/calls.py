@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from rooflab.frontends.torch.poison import EMPTY, call_and_poison, count_poisoned
 from rooflab.kernels.workload import Inputs, Workload
 from rooflab.measure.check import Check, Wrong, check
 from rooflab.measure.own_operation import OwnOperation, outputs_of, tensors_of
 from rooflab.measure.trace import TorchCompiled, trace_of
 
 _FP32_LOSS = "the loss comes in fp32, and is checked in the inputs' dtype"
-_UNFILLED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-_FILLED = ("zeros", "zeros_like", "new_zeros")
+_GUARDED = {*EMPTY, "zeros", "zeros_like", "new_zeros"}
 _GUARD_BYTES = 4096
 _GUARD = 0xFE  # Not the NaN that a kernel may read past one tensor and store past another.
 
@@ -42,7 +42,7 @@ def differing(left: torch.Tensor, right: torch.Tensor) -> str:
 
 
 class _Allocations(TorchFunctionMode):
-    """Sets every bit of new tensors, which is NaN in each float type: the allocator may else hand back an answer.
+    """Poisons new tensors, since the allocator may hand back memory that holds an earlier answer.
 
     With `guarded`, each is followed by bytes that nothing may write.
     """
@@ -53,13 +53,12 @@ class _Allocations(TorchFunctionMode):
         self._guards: list[tuple[torch.Size, torch.Tensor]] = []
 
     def __torch_function__(self, func: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-        if name not in _UNFILLED + _FILLED or torch.compiler.is_compiling() or not result.numel():
-            return result
-        storage = result.untyped_storage()
-        if name in _UNFILLED:
-            storage.fill_(255)
-        if self._guarded and not result.is_pinned() and "out" not in (kwargs or {}):
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        result = call_and_poison(func, name, args, kwargs)
+        if self._guarded and name in _GUARDED and result.numel() and not result.is_pinned() and "out" not in kwargs:
+            storage = result.untyped_storage()
             storage.resize_((end := storage.nbytes()) + _GUARD_BYTES)
             guard = result.new_empty(0, dtype=torch.uint8).set_(storage, end, (_GUARD_BYTES,))
             self._guards.append((result.shape, guard.fill_(_GUARD)))
@@ -88,11 +87,6 @@ def call(
     return output, given
 
 
-def _unwritten(output: Any) -> int:
-    floats = [each for each in outputs_of(output).values() if each.is_floating_point() and each.element_size() > 1]
-    return sum(int((_bytes(each) == 255).all(1).sum()) for each in floats)
-
-
 def judge(workload: Workload, inputs: Inputs, output: Any, dtype: str) -> Check:
     """The check of a right `output`; a wrong one raises `Wrong`."""
     expected = workload.dtype(dtype)
@@ -106,7 +100,7 @@ def judge(workload: Workload, inputs: Inputs, output: Any, dtype: str) -> Check:
         found = check(workload, inputs, output, expected)
     # Another run of the kernel may leave the same elements unwritten.
     trusted = found.passed and not (isinstance(workload, OwnOperation) and workload.oracle != "reference")
-    if not trusted and (unwritten := _unwritten(output)):
+    if not trusted and (unwritten := sum(map(count_poisoned, outputs_of(output).values()))):
         detail = "" if found.passed else f"; {found.detail}"
         raise Wrong(f"{unwritten:,} output elements were never written, or come from memory that never was{detail}")
     if not found.passed:

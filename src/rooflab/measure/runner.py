@@ -3,10 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from rooflab.backends import emulated
 from rooflab.backends.account import failure, launch_entries
@@ -14,7 +13,7 @@ from rooflab.backends.emulation import Emulation, check_emulated
 from rooflab.backends.events import Run
 from rooflab.errors import RooflabError
 from rooflab.frontends.stand_in import Event, Progress, Withdrawn
-from rooflab.frontends.torch.tensors import size_of
+from rooflab.frontends.torch.values import RealTensors
 from rooflab.hardware import Device, Gpu, example_gpu, usable_device
 from rooflab.launch import Launch
 from rooflab.process import send
@@ -23,12 +22,7 @@ from rooflab.verdict import Entry
 Card = Device | Gpu
 DEFAULT_GPU = "mi300x"
 MOST_EMULATED_ELEMENTS = 2**24
-_FACTORIES = ("empty", "zeros", "ones", "full", "rand", "randn", "randint", "arange")
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
-
-
-class TooLarge(MemoryError):
-    """A tensor is too large for its kernel to be emulated some fifty times."""
 
 
 class Launching(NamedTuple):
@@ -115,17 +109,6 @@ class Runner:
         return True
 
 
-class _SizeLimit(TorchFunctionMode):
-    """Refuses a large tensor before its memory is taken."""
-
-    def __torch_function__(self, func: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
-        makes = getattr(func, "__name__", "") in _FACTORIES and not torch.compiler.is_compiling()
-        if makes and (count := size_of(func, args, kwargs).numel()) > MOST_EMULATED_ELEMENTS:
-            raise TooLarge(f"a tensor has {count:,} elements, and verify emulates at most {MOST_EMULATED_ELEMENTS:,}")
-        return func(*args, **kwargs)
-
-
 @contextlib.contextmanager
 def _real(device: Device) -> Iterator[Runner]:
     with torch.cuda.device(device.index):
@@ -141,7 +124,8 @@ def _emulating(gpu: Gpu) -> Iterator[Runner]:
             send(Launching(isinstance(event, Progress)))
         events.append(event)
 
-    with emulated(gpu, tell, tell=tell) as backend, _SizeLimit():
+    with emulated(gpu, tell, tell=tell) as backend:
+        cast(RealTensors, backend.tensors).most_elements = MOST_EMULATED_ELEMENTS
         yield Runner(torch.device("cuda", 0), True, backend, events)
 
 

@@ -9,6 +9,7 @@ import torch
 
 from rooflab.backends import NotEmulated, dry
 from rooflab.errors import machine_error
+from rooflab.frontends.torch.values import TooLarge
 from rooflab.hardware import Device, Gpu
 from rooflab.kernels.workload import Workload, size_label
 from rooflab.launch import Launch
@@ -18,7 +19,7 @@ from rooflab.measure.cases import Case, NoFiniteAnswer, cut_down, draw, plan
 from rooflab.measure.check import Check, Wrong
 from rooflab.measure.full_size import EmptyTensors, faults
 from rooflab.measure.own_operation import OwnOperation, is_unchecked, outputs_of, tensors_of
-from rooflab.measure.runner import Card, Launching, Runner, TooLarge, is_out_of_memory, running_on
+from rooflab.measure.runner import Card, Launching, Runner, is_out_of_memory, running_on
 from rooflab.process import NO_GPU, Died, Job, in_child, step
 from rooflab.progress import progress
 from rooflab.user_code import explain

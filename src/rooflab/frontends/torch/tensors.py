@@ -24,7 +24,6 @@ from rooflab.frontends.triton.call import Call
 from rooflab.verdict import Entry
 
 CPU = torch.device("cpu")
-EMPTY = {"empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", "new_empty_strided"}
 # These make a tensor of a size that their arguments give, however small their inputs are.
 SIZED = {
     "empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "randint", "randperm", "normal", "arange",

@@ -1,7 +1,5 @@
 """The tensors of an emulated run, which hold real values."""
 
-import contextlib
-import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rooflab.errors import MachineError
 from rooflab.frontends.stand_in import StandIn
-from rooflab.frontends.torch.sides import each_tensor, tensors_in, unseen
-from rooflab.frontends.torch.tensors import CPU, EMPTY, SIZED, GpuTensors, size_of
+from rooflab.frontends.torch.poison import call_and_poison
+from rooflab.frontends.torch.sides import each_tensor, tensors_in
+from rooflab.frontends.torch.tensors import CPU, SIZED, GpuTensors, size_of
 from rooflab.process.memory import free_memory, room_under_ulimit
 
 # Beside the tensors there must be room for the sanitizer's records, and for the script's reference.
@@ -27,13 +26,8 @@ _SUMS = (
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def _poison(tensor: torch.Tensor, held: int) -> None:
-    """Fill all but the first `held` bytes with what no kernel would leave by chance: NaN, or the largest integer."""
-    dtype, count = tensor.dtype, tensor.untyped_storage().nbytes() // tensor.element_size()
-    with unseen(), contextlib.suppress(RuntimeError, TypeError):  # torch cannot fill packed types, such as fp4.
-        is_number = dtype.is_floating_point or dtype.is_complex
-        unwritten = tensor.detach().as_strided((count,), (1,), 0)[-(-held // tensor.element_size()) :]
-        unwritten.fill_(math.nan if is_number else True if dtype == torch.bool else torch.iinfo(dtype).max)
+class TooLarge(MemoryError):
+    """A tensor has more elements than `RealTensors.most_elements` allows."""
 
 
 def _in_fp32(func: Any, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
@@ -63,6 +57,7 @@ class Watcher:
 
 class RealTensors(GpuTensors):
     underneath = CPU
+    most_elements: int | None = None  # `verify` emulates a kernel some fifty times, so it sets a lower limit.
 
     def __init__(self, stand_in: StandIn, address: Callable[[torch.Tensor], int], watcher: Watcher) -> None:
         super().__init__(stand_in, address)
@@ -84,7 +79,12 @@ class RealTensors(GpuTensors):
             with unseen():
                 self._watcher.read(torch.empty(0, dtype=torch.uint8).set_(storage))
 
-    def _check_size(self, size: int) -> None:
+    def _check_size(self, tensor: torch.Tensor) -> None:
+        """Refuse a tensor like this meta tensor before its memory is taken, if it is too large."""
+        if self.most_elements and (count := tensor.numel()) > self.most_elements:
+            raise TooLarge(f"a tensor has {count:,} elements, and verify emulates at most {self.most_elements:,}")
+        if (size := tensor.nbytes) <= 2**26:
+            return
         what, limit = f"a tensor of {size / 2**30:.3g} GiB", SHARE_OF_MEMORY * free_memory()
         if (room := room_under_ulimit()) < size <= SHARE_OF_MEMORY * psutil.virtual_memory().available:
             self.stand_in.give_up(MachineError(f"{what} does not fit the {room / 2**30:.3g} GiB that ulimit leaves"))
@@ -93,8 +93,8 @@ class RealTensors(GpuTensors):
             self.stand_in.refuse("operator", what, "use smaller sizes, or `rooflab inspect`, which needs no memory")
 
     def compute(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any], on_gpu: bool) -> Any:
-        if name in SIZED and (size := size_of(func, args, kwargs).nbytes) > 2**26:
-            self._check_size(size)
+        if name in SIZED:
+            self._check_size(size_of(func, args, kwargs))
         if name in ("numpy", "__array__", "tolist", "__reduce_ex__", "__dlpack__"):
             self._watcher.read(args[0])
         # The user's own kernel for an operator must get the tensors as they are.
@@ -113,9 +113,4 @@ class RealTensors(GpuTensors):
         if name == "scaled_dot_product_attention" and on_gpu:  # The script may have chosen a backend of the GPU's.
             with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
                 return func(*args, **kwargs)
-        held = args[0].untyped_storage().nbytes() if name in ("resize_", "resize_as_") else 0
-        result = func(*args, **kwargs)
-        takes_size = name == "new" and all(type(each) in (int, torch.Size) for each in args[1:])
-        if (name in EMPTY or takes_size or name in ("resize_", "resize_as_")) and result.layout == torch.strided:
-            _poison(result, held)
-        return result
+        return call_and_poison(func, name, args, kwargs)
