@@ -34,8 +34,12 @@ from rooflab.kernels.workload import (
 def reduce_kernel(
     x_ptr, out_ptr, M, N, ROWS: tl.constexpr, BLOCK: tl.constexpr, PEEL: tl.constexpr, PARTS: tl.constexpr = 1
 ):
-    base, body, length, edge, on_edge = locate(M, N, ROWS, PEEL)
-    ends = tl.sum(tl.load(x_ptr + base + edge, mask=on_edge, other=0).to(tl.float32), 1)[:, None] if PEEL else 0.0
+    base, body, length, remainder, in_remainder = locate(M, N, ROWS, PEEL)
+    ends = (
+        tl.sum(tl.load(x_ptr + base + remainder, mask=in_remainder, other=0).to(tl.float32), 1)[:, None]
+        if PEEL
+        else 0.0
+    )
     sums = tl.zeros((ROWS, BLOCK), tl.float32)
     for step in range(own_blocks(N, BLOCK, PARTS)):
         cols = block_columns(step, BLOCK, PARTS)

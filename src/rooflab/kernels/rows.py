@@ -1,10 +1,10 @@
 """What the row-wise kernels share: 128-bit loads at any width, and rows that several programs take together.
 
 A row whose width is no multiple of 8 may start off a 16-byte boundary, and would be loaded an element at a time. So it
-is peeled into an aligned body, and an edge of at most 14 elements that lie before and after the body.
+is peeled into an aligned body and a remainder: at most 7 elements before the body, and at most 7 after it.
 
-A row that is longer than a block is looped over. Where rows are too few to fill the GPU, PARTS programs share each:
-every one takes each PARTS-th block, and a second launch joins their sums.
+A row that is longer than a block is looped over. Where rows are too few to fill the GPU, PARTS programs share a row:
+they take its blocks in turn, and a second launch combines their partial sums.
 """
 
 from typing import Any
@@ -35,7 +35,13 @@ def row_numbers(ROWS: tl.constexpr):
 
 @triton.jit
 def locate(M, N, ROWS: tl.constexpr, PEEL: tl.constexpr):
-    """An offset for this program; from there, each row's body and its length; and each row's edge and its mask."""
+    """Where this program's ROWS rows lie in an [M, N] tensor. All offsets count elements.
+
+    Returns `base, body, length, remainder, in_remainder`. `base` is a 64-bit offset into the tensor, and the other
+    offsets are 32-bit ones from there. Each row's aligned middle starts at `body` and has `length` elements.
+    `remainder` has 16 offsets a row for the elements before and after that, and `in_remainder` is their mask.
+    Where programs share a row, the first one takes its remainder. Without PEEL, N must be a multiple of 8.
+    """
     first, rows = tl.program_id(0).to(tl.int64) * ROWS, tl.arange(0, ROWS)[:, None]
     exists = rows < tl.minimum(M - first, ROWS).to(tl.int32)
     start = rows * N + ((first * N % 8).to(tl.int32) if PEEL else 0)
@@ -43,13 +49,13 @@ def locate(M, N, ROWS: tl.constexpr, PEEL: tl.constexpr):
     # Dividing and multiplying by 8 tells the compiler about the alignment.
     length = tl.where(exists, tl.maximum(N - head, 0), 0) // 8 * 8
     slots = tl.arange(0, 16)[None, :]
-    on_edge = exists & (slots < tl.where(tl.program_id(1) == 0, N - length, 0))
+    in_remainder = exists & (slots < tl.where(tl.program_id(1) == 0, N - length, 0))
     return (
         first * N // 8 * 8,
         (start + head) // 8 * 8,
         length,
         start + tl.where(slots < head, slots, slots + length),
-        on_edge,
+        in_remainder,
     )
 
 
@@ -66,7 +72,7 @@ def block_columns(step, BLOCK: tl.constexpr, PARTS: tl.constexpr):
 
 @triton.jit
 def share_sums(parts_ptr, one, other, ROWS: tl.constexpr, PARTS: tl.constexpr):
-    """Leave this program's two sums of each row for the second launch."""
+    """Store this program's two partial results for each row, which the second launch loads with `shared_sums`."""
     pointers = parts_ptr + row_numbers(ROWS) * 2 * PARTS + tl.program_id(1)
     tl.store(pointers, one)
     tl.store(pointers + PARTS, other)
@@ -80,7 +86,7 @@ def shared_sums(parts_ptr, ROWS: tl.constexpr, PARTS: tl.constexpr):
 
 @triton.jit
 def join_exponentials(peaks, totals):
-    """Each row's sum of totals·exp(peaks), held as a peak and a total again."""
+    """Merge each row's partial results: its maximum, and the sum of totals·exp(peaks − maximum)."""
     peak = tl.max(peaks, 1, keep_dims=True)
     return peak, tl.sum(totals * exp(peaks - peak), 1, keep_dims=True)
 
@@ -88,10 +94,10 @@ def join_exponentials(peaks, totals):
 @triton.jit
 def exponential_sum(x_ptr, M, N, ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, PEEL: tl.constexpr):
     """The maximum of this program's part of each row, and its sum of exp(x − maximum)."""
-    base, body, length, edge, on_edge = locate(M, N, ROWS, PEEL)
+    base, body, length, remainder, in_remainder = locate(M, N, ROWS, PEEL)
     if PEEL:
-        ends = tl.load(x_ptr + base + edge, mask=on_edge, other=-float("inf")).to(tl.float32)
-    # A running maximum for each 8 columns, which one thread holds: the threads meet only after the loop.
+        ends = tl.load(x_ptr + base + remainder, mask=in_remainder, other=-float("inf")).to(tl.float32)
+    # A running maximum for each 8 columns, which one thread holds: threads exchange values only after the loop.
     peaks, totals = tl.full((ROWS, BLOCK // 8), LOWEST, tl.float32), tl.zeros((ROWS, BLOCK // 8), tl.float32)
     for step in range(own_blocks(N, BLOCK, PARTS)):
         cols = block_columns(step, BLOCK, PARTS)
@@ -140,7 +146,7 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
     if rows * block >= 4096 * units:
         most = 64 if target.is_amd and block == 8192 and dtype.itemsize == 2 else 32
         return row_config(target, height, block, 16 if block <= 256 else most)
-    # Too little to fill the GPU, so latency counts: threads take less, and programs fewer rows.
+    # Too little work to fill the GPU, so latency counts: a thread takes fewer elements, and a program fewer rows.
     height = max(min(height, power_of_two(cdiv(rows, units))), 8 * lanes // block)
     return row_config(target, height, block, 8 if block <= 512 else 16 if block <= 64 * lanes else 32)
 

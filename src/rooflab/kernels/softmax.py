@@ -40,10 +40,10 @@ from rooflab.kernels.workload import (
 @triton.jit(do_not_specialize=["M", "N"])
 def softmax_kernel(x_ptr, out_ptr, M, N, ROWS: tl.constexpr, BLOCK: tl.constexpr, PEEL: tl.constexpr):
     """For rows that fit in a block: each is read once, and stays in registers."""
-    base, body, length, edge, on_edge = locate(M, N, ROWS, PEEL)
+    base, body, length, remainder, in_remainder = locate(M, N, ROWS, PEEL)
     x_ptr, out_ptr, cols = x_ptr + base, out_ptr + base, tl.arange(0, BLOCK)[None, :]
     if PEEL:
-        ends = tl.load(x_ptr + edge, mask=on_edge, other=-float("inf")).to(tl.float32)
+        ends = tl.load(x_ptr + remainder, mask=in_remainder, other=-float("inf")).to(tl.float32)
     x = tl.load(x_ptr + (body + cols), mask=cols < length, other=-float("inf")).to(tl.float32)
     peak = tl.max(x, 1)
     if PEEL:
@@ -53,7 +53,7 @@ def softmax_kernel(x_ptr, out_ptr, M, N, ROWS: tl.constexpr, BLOCK: tl.constexpr
     if PEEL:
         ends = exp(ends - peak[:, None])
         total += tl.sum(ends, 1)
-        tl.store(out_ptr + edge, ends * (1 / total)[:, None], mask=on_edge)
+        tl.store(out_ptr + remainder, ends * (1 / total)[:, None], mask=in_remainder)
     tl.store(out_ptr + (body + cols), x * (1 / total)[:, None], mask=cols < length)
 
 
@@ -69,10 +69,14 @@ def long_softmax_kernel(
     else:
         peak, total = join_exponentials(*shared_sums(parts_ptr, ROWS, PARTS))
     if WRITE:
-        base, body, length, edge, on_edge = locate(M, N, ROWS, PEEL)
+        base, body, length, remainder, in_remainder = locate(M, N, ROWS, PEEL)
         x_ptr, out_ptr, steps, scale = x_ptr + base, out_ptr + base, own_blocks(N, BLOCK, PARTS), 1 / total
         if PEEL:
-            tl.store(out_ptr + edge, exp(tl.load(x_ptr + edge, mask=on_edge) - peak) * scale, mask=on_edge)
+            tl.store(
+                out_ptr + remainder,
+                exp(tl.load(x_ptr + remainder, mask=in_remainder) - peak) * scale,
+                mask=in_remainder,
+            )
         for step in range(steps):
             # Backwards, because the end of the row is what the cache is most likely still to hold.
             cols = block_columns(steps - 1 - step, BLOCK, PARTS)
