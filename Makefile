@@ -5,6 +5,8 @@ PYTEST := $(IN_VENV) pytest -n auto --dist loadfile
 # The supported Tritons besides the installed one, and the tests that depend on the version.
 OTHER_TRITONS := 3.6 3.7 3.8
 TRITON_TESTS := tests/backends tests/checks tests/dry tests/emulator tests/frontends tests/isa tests/kernels tests/measure tests/notebooks tests/predict
+# The Tritons that the stored timings were measured with. Only they can tell whether a kernel is still the timed code.
+TIMED_TRITONS := 3.6
 
 .PHONY: book test test-all test-card lint setup
 
@@ -13,6 +15,9 @@ book: setup
 
 test: lint
 	$(PYTEST) -m "not wide"
+ifeq ($(shell uname),Linux)
+	$(MAKE) $(addprefix test-triton-,$(TIMED_TRITONS)) TRITON_TESTS=tests/kernels/test_stored_results.py
+endif
 
 test-all: lint
 	$(PYTEST)

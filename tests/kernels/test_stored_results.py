@@ -1,10 +1,12 @@
 """Stored results are of today's kernels. When one is not, rerun its chapter and collect it.
 
-Machine code depends on Triton's version, so each version checks the results that it made. On NVIDIA the hash
-also holds the registers that ptxas chose, so a run must keep to Triton's own ptxas: see contributing.md.
+Machine code depends on Triton's version, so each version checks the results that it made, and `make test` runs this
+file again under each version that timed a kernel. On NVIDIA the hash also holds the registers that ptxas chose, so a
+run must keep to Triton's own ptxas: see contributing.md.
 """
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,8 @@ from rooflab.kernels import KERNELS, find_workload
 from rooflab.store.stored import read_result
 
 RESULTS = [read_result(path) for path in sorted((bundled("data") / "results").glob("*/*.json"))]
-MODEL_SHAPES = json.loads((Path(__file__).parents[2] / "benchmarks" / "model_shapes.json").read_text(encoding="utf-8"))
+ROOT = Path(__file__).parents[2]
+MODEL_SHAPES = json.loads((ROOT / "benchmarks" / "model_shapes.json").read_text(encoding="utf-8"))
 
 
 def stored(kernel, table):
@@ -37,6 +40,12 @@ def launches_of(kernel, gpu, size, dtype="bf16", **options):
 def code_hashes(*case, **options):
     """Of the first launch of each of its Triton kernels."""
     return {launch.kernel: launch.code_hash for launch in reversed(launches_of(*case, **options))}.values()
+
+
+def test_make_runs_this_file_under_each_triton_that_timed_a_kernel():
+    timed = [result.triton for result in RESULTS if any(row.get("time_us") for row in result.rows)]
+    [listed] = re.findall(r"^TIMED_TRITONS := (.*)", (ROOT / "Makefile").read_text(encoding="utf-8"), re.MULTILINE)
+    assert {".".join(version.split(".")[:2]) for version in (*timed, MODEL_SHAPES["triton"])} == set(listed.split())
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
