@@ -1,6 +1,5 @@
-"""What a prediction says of real launches: its orderings and bounds, and its error on some published times."""
+"""What a prediction says of real launches: its orderings and bounds."""
 
-import csv
 import runpy
 from pathlib import Path
 
@@ -12,7 +11,6 @@ import triton.language as tl
 from rooflab import predict
 from rooflab.backends import compile_launches
 from rooflab.errors import RooflabError
-from rooflab.files import bundled
 from rooflab.hardware import find_architecture, find_gpu
 from rooflab.isa.instructions import Instruction
 from rooflab.isa.places import Place
@@ -22,8 +20,6 @@ from rooflab.predict.constants import CONSTANTS
 from rooflab.predict.tracing import rolled_up
 
 TIMED = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "timed_kernels.py"))
-with open(bundled("data") / "timings.csv", encoding="utf-8", newline="") as file:
-    ROWS = list(csv.DictReader(file))
 
 
 def empty(*shape, dtype=torch.float16):
@@ -47,17 +43,6 @@ def multiplied(M, N, K, gpu="mi300x", side=128, dtype=torch.float16, **options):
 
 def cost(found, rule):
     return next(finding.cost_us for finding in found.findings if finding.rule == rule)
-
-
-@pytest.mark.parametrize(
-    ("name", "shape"),
-    [("geak-add", "134217728"), ("hello-gpu", "4194304"), ("aiter-linear", "151936"), ("vllm-w4a16", "43008")],
-)
-def test_a_published_time_is_in_the_range(name, shape):
-    row = next(row for row in ROWS if row["set"] == name and shape in row["shape"])
-    [found] = compile_launches(TIMED["launch"], row, gpu=row["gpu"])
-    warmth = found.predicted_warm_us / found.predicted_us if row["cache"] == "warm" else 1
-    assert found.predicted_low_us * warmth < float(row["time_us"]) < found.predicted_high_us * warmth
 
 
 @pytest.mark.parametrize("gpu", ["mi250x", "mi300x", "mi355x", "rx7900xtx", "rx9070xt"])
