@@ -32,6 +32,8 @@ class Entry:
     text: str = ""
     remedy: str = ""
     rule: str | None = None
+    is_exit_status: bool = False  # It knows only that something exited, and not why.
+    refusal: str | None = None  # For a script or a test that a refusal ended: the text of that refusal's own entry.
     key: tuple[int, int] = field(default_factory=lambda: (os.getpid(), next(_numbers)), compare=False)
 
     @classmethod

@@ -266,8 +266,8 @@ def stored_flag(part_ptr, flag_ptr, total_ptr, CACHE: tl.constexpr):
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
 @pytest.mark.parametrize(("cache", "rules"), [(".wt", []), ("", ["race"])])
 def test_a_flag_that_is_written_through_orders_programs(arch, cache, rules):
-    if arch == "gfx1201" and triton.__version__.startswith("3.6"):
-        pytest.skip("Triton 3.6 drops cache modifiers from buffer stores on RDNA4")
+    if arch == "gfx1201" and triton.__version__.startswith(("3.6", "3.7")):
+        pytest.skip("Triton 3.6 and 3.7 drop cache modifiers from buffer stores on RDNA4")
     tensors = zeros(256), zeros(1, dtype=torch.int32), zeros(256)
     assert list(errors(lambda: stored_flag[(2,)](*tensors, cache), arch)) == rules
 

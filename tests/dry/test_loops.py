@@ -61,3 +61,18 @@ def now_and_then(x, y, n):
 
 def test_a_branch_that_skipped_iterations_may_take_is_listed(dry):
     assert dry(now_and_then[(1,)], unknown(50_000, 64), unknown(50, 64), 50_000, num_warps=1).kinds == {"sampled"}
+
+
+@triton.jit
+def checkpoints(x, saved, n):
+    for i in range(n):
+        tl.store(x + i * 64 + tl.arange(0, 64), 0.0)
+        if i % 100 == 0:
+            tl.store(saved + i // 100 * 64 + tl.arange(0, 64), 0.0)
+
+
+@pytest.mark.parametrize(("rows", "errors"), [(200, ["out-of-bounds"]), (201, [])])
+@pytest.mark.parametrize("warps", [1, 4])
+def test_the_last_time_that_a_rare_branch_is_taken_is_checked(dry, rows, errors, warps):
+    found = dry(checkpoints[(1,)], unknown(20_050, 64), unknown(rows, 64), 20_050, num_warps=warps)
+    assert list(found.errors) == errors and found.counters["write_bytes"] == pytest.approx(20_251 * 128, rel=0.02)

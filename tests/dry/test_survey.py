@@ -99,3 +99,16 @@ def meant_to_wrap(x, y, n, HOW: tl.constexpr):
 @pytest.mark.parametrize("how", ["hash", "philox", "ring", "modulo", "wide modulo", "backwards"])
 def test_arithmetic_that_is_meant_to_wrap_is_no_overflow(dry, how):
     assert not dry(meant_to_wrap[(5120,)], unknown(5120 * 256 * 4099), unknown(5120, 256), 10**9 + 7, how).errors
+
+
+@triton.jit
+def to_slots(cache, slots):
+    tl.store(cache + tl.load(slots + tl.program_id(0)) * 64 + tl.arange(0, 64), tl.program_id(0))
+
+
+@pytest.mark.parametrize(("slot", "errors"), [(3001, []), (1234, ["race"])])
+def test_two_programs_outside_the_sample_that_share_a_slot_race(dry, slot, errors):
+    slots = torch.arange(4096)
+    slots[3001] = slot
+    cache = torch.empty(4096, 64, dtype=torch.int32, device="meta")
+    assert list(dry(to_slots[(4096,)], cache, slots).errors) == errors

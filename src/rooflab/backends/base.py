@@ -11,7 +11,7 @@ from rooflab.backends.probe import Probe
 from rooflab.checks.rules import Fault
 from rooflab.errors import RooflabError, machine_error
 from rooflab.examine import Mode
-from rooflab.frontends.stand_in import ACTIVE, Placeholder, StandIn, Tell
+from rooflab.frontends.stand_in import ACTIVE, Placeholder, StandIn, Tell, Tuning
 from rooflab.frontends.triton.call import Call
 from rooflab.frontends.triton.driver import launching_on, too_large
 from rooflab.frontends.triton.examining import Examiner
@@ -53,13 +53,15 @@ class Backend(StandIn):
     """What becomes of the launches for a GPU that is not here. `tell` gets the record of each, and the entries."""
 
     tensors: "GpuTensors"
+    timing: Tuning | None = None  # the search whose timing run is under way
 
     def __init__(self, gpu: Gpu, tell: Tell, settings: Settings) -> None:
         from rooflab.frontends.torch.addresses import TensorMemory
 
         super().__init__(gpu, tell)
         self.settings, self.memory = settings, TensorMemory(dry=not settings.emulate)
-        self.examiner, self.failures = Examiner(gpu, gpu.id), Failures(self)
+        self.examiner = Examiner(gpu, gpu.id)
+        self.failures = Failures(self, self.keep, lambda: self.tensors.computed, settings.emulate)
         self._placeholders: set[Placeholder] = set()
 
     def keep(self, launch: Launch) -> None:

@@ -53,7 +53,8 @@ class _Outbox:
 def with_children(backend: Backend) -> Iterator[None]:
     """Within, `backend` is installed, here and in every Python process that is started."""
     folder, tell = Path(tempfile.gettempdir(), f"rooflab-{os.urandom(12).hex()}"), backend.tell
-    settings = base64.b64encode(pickle.dumps((folder, backend.gpu, replace(backend.settings, probe=None)))).decode()
+    recipe = folder, type(backend), backend.gpu, replace(backend.settings, probe=None)
+    settings = base64.b64encode(pickle.dumps(recipe)).decode()
     backend.tell, owner = _Outbox(folder, os.getpid(), tell), os.getpid()
     processes = Processes(backend, folder, settings)
     try:
@@ -72,12 +73,9 @@ def with_children(backend: Backend) -> Iterator[None]:
 
 def join_parent() -> None:
     """In a child process that has just imported torch or Triton: install the parent's GPU until the process ends."""
-    from rooflab.backends.dry_run import DryRun
-    from rooflab.backends.emulation import Emulation
-
     text = os.environ[PARENT_VARIABLE]
-    folder, gpu, settings = pickle.loads(base64.b64decode(text))
-    backend = (Emulation if settings.emulate else DryRun)(gpu, _Outbox(folder, None, print), settings)
+    folder, kind, gpu, settings = pickle.loads(base64.b64decode(text))
+    backend = kind(gpu, _Outbox(folder, None, print), settings)
     processes = Processes(backend, folder, text)
     # They are never taken down: the child's own exit handlers may still launch.
     _UNTIL_EXIT.enter_context(backend.installed())

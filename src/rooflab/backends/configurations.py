@@ -1,15 +1,16 @@
 """An emulated autotuner's search: every configuration runs from the same inputs, and is compared with the first."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from rooflab.backends.account import is_empty
 from rooflab.backends.agreement import Difference, bits, difference
+from rooflab.backends.base import Backend
 from rooflab.backends.contents import Contents, reachable
-from rooflab.backends.disputes import Alternative, Dispute
+from rooflab.backends.disputes import Alternative, Dispute, Disputes
 from rooflab.checks.rules import Fault
 from rooflab.frontends.stand_in import Progress, Tuning
 from rooflab.frontends.torch.sides import unseen
@@ -17,9 +18,6 @@ from rooflab.frontends.triton.call import Call
 from rooflab.frontends.triton.outputs import Outputs
 from rooflab.launch import Launch
 from rooflab.verdict import Entry
-
-if TYPE_CHECKING:
-    from rooflab.backends.emulation import Emulation
 
 _NUDGE = 2.0**-7  # Large enough to change a bf16.
 _NUDGES = 2  # Each is tried with both signs, so that a near tie goes the other way in one of them.
@@ -30,7 +28,7 @@ _RESET = "name that tensor in the autotuner's `reset_to_zero` if the kernel adds
 class _Reference:
     """The launch of the first configuration that fits, with the tensors before it and after it."""
 
-    def __init__(self, backend: "Emulation", tensors: dict[str, torch.Tensor], call: Call, binary: Any, launch: Launch):
+    def __init__(self, backend: Backend, tensors: dict[str, torch.Tensor], call: Call, binary: Any, launch: Launch):
         self.backend, self.tensors, self.call, self.binary, self.launch = backend, tensors, call, binary, launch
         self.before = self.after = Contents(tensors)
 
@@ -78,8 +76,15 @@ class ComparedTuning(Tuning):
     """On a card each timing run changes the tensors, unless the tuner's hooks undo that. Here the first one does."""
 
     def __init__(
-        self, backend: "Emulation", arguments: dict[str, Any], compilations: Sequence[Callable[[], object]], again: bool
+        self,
+        backend: Backend,
+        open_disputes: Disputes,
+        run: Callable[[Call, int], tuple[Any, Launch]],
+        arguments: dict[str, Any],
+        again: bool,
     ) -> None:
+        """`run` makes a launch that counts for that many calls."""
+        self._open_disputes, self._run = open_disputes, run
         self._backend, self._again = backend, again
         with unseen():
             self._tensors = reachable(arguments, backend.memory)
@@ -88,9 +93,6 @@ class ComparedTuning(Tuning):
         self._left: Contents | None = None  # By the first timing run and its hooks.
         self._disputes, self._side_effects = list[Dispute](), list[Dispute]()
         self._is_rerun = self._needs_rerun = False
-        if backend.settings.all_configs:
-            with backend.disputes.suspended():
-                backend.compile_all(compilations)
 
     def time(self, timing_run: Callable[[], object]) -> bool:
         if self._reference and not self._backend.settings.all_configs:
@@ -101,7 +103,7 @@ class ComparedTuning(Tuning):
             self._untouched.restore()
         self._backend.timing, self._is_rerun, self._needs_rerun = self, False, False
         try:
-            with self._backend.disputes.suspended():
+            with self._open_disputes.suspended():
                 timing_run()
                 if self._needs_rerun:  # As the winner, it would be launched on what its timing run has left.
                     self._is_rerun = True
@@ -146,14 +148,14 @@ class ComparedTuning(Tuning):
         return Dispute(call, binary, launch, done, message, fix, alternatives, None in found.values())
 
     def finish(self, winner: Call | None) -> Any:
-        self._backend.disputes.expect(self._disputes)
+        self._open_disputes.expect(self._disputes)
         if winner is None or self._reference is None:
             with unseen():
                 (self._untouched if self._again else self._left or self._untouched).restore()
             return winner and self._backend.launch(winner)
         reference = self._reference
         # Its timing run already stands for this call.
-        binary, launch = self._backend.run(winner, calls=0)
+        binary, launch = self._run(winner, 0)
         with unseen():
             changed = [each for each in reference.differences(winner, binary).values() if each]
         if changed and winner.config == reference.call.config:
@@ -161,5 +163,5 @@ class ComparedTuning(Tuning):
             cost = "the first call for each key is wrong, on a card too"
             self._backend.keep(launch.with_fault(Fault("tuning-side-effect", None, message, cost, _RESET)))
         else:
-            self._backend.disputes.expect(self._side_effects, at_once=True)
+            self._open_disputes.expect(self._side_effects, at_once=True)
         return binary

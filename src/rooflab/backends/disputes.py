@@ -8,11 +8,12 @@ difference that reaches the script is the error `configs-disagree`.
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from rooflab.backends.agreement import Difference, difference
+from rooflab.backends.base import Backend
 from rooflab.backends.contents import Contents, flat, reachable
 from rooflab.checks.rules import Fault
 from rooflab.frontends.torch.sides import each_tensor, storage_of, tensors_in, unseen, written_by
@@ -21,9 +22,6 @@ from rooflab.frontends.triton.call import Call
 from rooflab.frontends.triton.outputs import Output, Outputs
 from rooflab.launch import Launch
 from rooflab.verdict import Entry
-
-if TYPE_CHECKING:
-    from rooflab.backends.emulation import Emulation
 
 _OVERWRITING = ("zero_", "fill_", "copy_")
 _REDUCING = ("sum", "nansum", "mean", "amax", "amin", "max", "min", "logsumexp", "prod")
@@ -79,7 +77,7 @@ def _flags_of(tensor: torch.Tensor, alternative: Alternative) -> torch.Tensor:
 
 
 class Disputes(Watcher):
-    def __init__(self, backend: "Emulation") -> None:
+    def __init__(self, backend: Backend) -> None:
         self._backend, self._open, self._expected = backend, list[Dispute](), list[Dispute]()
         self._is_suspended = False
 

@@ -30,7 +30,7 @@ def check_emulated(gpu: Gpu) -> None:
 
 
 class Emulation(Backend):
-    """A launch raises what it would on the card. `timing` is the search whose timing run is under way."""
+    """A launch raises what it would on the card."""
 
     def __init__(self, gpu: Gpu, tell: Tell, settings: Settings) -> None:
         from rooflab.backends.disputes import Disputes
@@ -49,11 +49,14 @@ class Emulation(Backend):
     def tuning(self, arguments: dict[str, Any], compilations: Sequence[Callable[[], object]], again: bool) -> Tuning:
         from rooflab.backends.configurations import ComparedTuning
 
-        return ComparedTuning(self, arguments, compilations, again)
+        tuning = ComparedTuning(self, self.disputes, self.run, arguments, again)
+        if self.settings.all_configs:
+            with self.disputes.suspended():
+                self._compile_all(compilations)
+        return tuning
 
-    def compile_all(self, compilations: Sequence[Callable[[], object]]) -> None:
+    def _compile_all(self, compilations: Sequence[Callable[[], object]]) -> None:
         """Fill Triton's cache on every core. One that fails does so again at its launch, where it is reported."""
-
         self._compiles_ahead = True
         try:
             if len(missing := [each for each in compilations if not is_cached(each)]) > 1:
@@ -125,7 +128,7 @@ class Emulation(Backend):
         if error:
             raise error
         if entry := unfinished(launch):
-            raise NotEmulated(str(entry))
+            raise NotEmulated.of(entry)
 
     def settle(self, error: BaseException | None = None, results: object = None, arguments: object = None) -> None:
         with self.lock:

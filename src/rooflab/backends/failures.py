@@ -1,19 +1,16 @@
 """Launches that raised. What each means for the verdict depends on what the user's code does next."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rooflab.errors import causes
-from rooflab.frontends.stand_in import Withdrawn
+from rooflab.frontends.stand_in import StandIn, Withdrawn
 from rooflab.frontends.triton.autotuner import is_skipped_by_tuner
 from rooflab.frontends.triton.call import Call
 from rooflab.isa.places import display_path
 from rooflab.launch import Launch
 from rooflab.verdict import Entry
-
-if TYPE_CHECKING:
-    from rooflab.backends.base import Backend
 
 _TOO_LARGE = ("lds-overflow", "too-many-threads")
 
@@ -57,9 +54,15 @@ class _Failure:
 
 
 class Failures:
-    """A failure is unchecked until the kernel is launched after all, or its exception ends the script or the test."""
+    """A failure is unchecked until the kernel is launched after all, or its exception ends the script or the test.
 
-    def __init__(self, backend: "Backend") -> None:
+    `keep` takes a launch's record. `computed` says how many of torch's operators have computed something so far.
+    """
+
+    def __init__(
+        self, backend: StandIn, keep: Callable[[Launch], None], computed: Callable[[], int], emulates: bool
+    ) -> None:
+        self._keep, self._computed, self._emulates = keep, computed, emulates
         self._backend, self._open, self._launched = backend, list[_Failure](), set[Hashable]()
 
     def add(self, call: Call, launch: Launch, error: BaseException) -> None:
@@ -73,14 +76,14 @@ class Failures:
             what = f"{call.name} did not run ({_cause(launch)}), and the code went on without it"
             remedy = "fix the kernel, or do not launch it on this GPU"
             entry = Entry("launch", "unchecked", what, remedy, launch.errors[0].rule)
-            self._open.append(_Failure(call, launch, error, entry, backend.tensors.computed))
+            self._open.append(_Failure(call, launch, error, entry, self._computed()))
             backend.tell(entry)
 
     def launched(self, call: Call) -> None:
         """A launch is a retry if torch has computed nothing since the failure, as a fallback would have."""
         self._launched.add(_problem(call))
         for failure in list(self._open):
-            if failure.call.place == call.place and failure.computed == self._backend.tensors.computed:
+            if failure.call.place == call.place and failure.computed == self._computed():
                 shared = any(ours is theirs for ours in _storages(call) for theirs in _storages(failure.call))
                 if shared or _problem(failure.call) == _problem(call):
                     self._retried(failure)
@@ -89,7 +92,7 @@ class Failures:
         what = f"{failure.call.name} failed ({_cause(failure.launch)}), and was launched in another way"
         self._open.remove(failure)
         self._backend.tell(replace(failure.entry, status="named", text=what, remedy=""))
-        self._backend.keep(excused(failure.launch, "warning"))
+        self._keep(excused(failure.launch, "warning"))
 
     def settle(self, error: BaseException | None) -> None:
         uncaught = list(causes(error))
@@ -102,9 +105,9 @@ class Failures:
                 and _problem(failure.call) in self._launched
             ):
                 self._retried(failure)
-            elif is_uncaught or not self._backend.settings.emulate:
+            elif is_uncaught or not self._emulates:
                 self._backend.tell(Withdrawn(failure.entry.key))
-                self._backend.keep(failure.launch)
+                self._keep(failure.launch)
             else:
-                self._backend.keep(excused(failure.launch, "warning"))
+                self._keep(excused(failure.launch, "warning"))
         self._open.clear()

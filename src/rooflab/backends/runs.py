@@ -106,7 +106,8 @@ def _for_each_gpu(job: Job, gpus: Sequence[Gpu], settings: Settings, timeout_s: 
                 yield from ((gpu.id, event) for event in child.run(functools.partial(_in_copy, job, gpu, settings)))
             except Died as error:
                 hung = f"it was still running after {timeout_s or 0:g} s (see --timeout)"
-                yield gpu.id, Entry("script", "unchecked", hung if error.hung else str(error).removeprefix("running: "))
+                died = error.reason if error.during == "running" else str(error)
+                yield gpu.id, Entry("script", "unchecked", hung if error.hung else died, is_exit_status=not error.hung)
 
 
 def _in_copy(job: Job, gpu: Gpu, settings: Settings) -> Iterator[Event]:

@@ -32,7 +32,7 @@ class _Logged(NamedTuple):
     barriers: np.ndarray  # when each of its workgroups last passed one
 
 
-class _Event(NamedTuple):
+class _Moment(NamedTuple):
     instruction: int
     kind: str
     doubt: Doubt
@@ -59,7 +59,7 @@ class Races(Observer):
     def __init__(self, reporter: Reporter) -> None:
         machine = reporter.machine
         self.machine, self.reporter, self.ordering = machine, reporter, Ordering()
-        self._events = [_Event(0, "read", Doubt.NONE)]
+        self._events = [_Moment(0, "read", Doubt.NONE)]
         self._is_atomic = bytearray(1)  # by time; a coherent read counts
         self._logs: dict[Allocation, list[_Logged]] = defaultdict(list)
         self._kinds: dict[Allocation, set[str]] = defaultdict(set)
@@ -95,7 +95,7 @@ class Races(Observer):
         is_flag = access.kind == "write" and access.coherent and _is_one_lane(access)
         is_coherent = access.kind == "atomic" or access.coherent
         doubt, follows_poll = self.reporter.doubt, self.reporter.has_polled
-        self._events.append(_Event(access.instruction, access.kind, doubt, is_coherent, follows_poll))
+        self._events.append(_Moment(access.instruction, access.kind, doubt, is_coherent, follows_poll))
         self._is_atomic.append(is_flag or (is_coherent and access.kind != "write"))
         kinds.add("flag" if is_flag else access.kind)
         barriers, releases = self._barriers(waves.batch)[waves.groups], access.releases
@@ -204,7 +204,7 @@ class Races(Observer):
                 offset = int(cell if touched is None else touched[cell]) * shadow.granule
                 self._report(entry.access, offset, tag, other, is_ordered)
 
-    def _users(self, event: _Event) -> int:
+    def _users(self, event: _Moment) -> int:
         """The waves, as bits, that use what this instruction reads."""
         if event.kind != "read" or not self.reporter.front_end.repeats_loads:
             return -1

@@ -1,7 +1,7 @@
 """Which sides of its guesses a dry run has taken, so that a later pass can take those that are left."""
 
 # The instructions on each side of a branch or a mask.
-Sides = tuple[frozenset[int], frozenset[int]]
+GuessSides = tuple[frozenset[int], frozenset[int]]
 
 
 class Coverage:
@@ -12,7 +12,7 @@ class Coverage:
         self._accesses: dict[tuple[int, int], frozenset[int]] = {}
         self._wanted: set[tuple[int, int]] = set()
 
-    def choose(self, index: int, sides: Sides, usual: int, accesses: frozenset[int]) -> int:
+    def choose(self, index: int, sides: GuessSides, usual: int, accesses: frozenset[int]) -> int:
         """Side 0 or 1: one that is wanted, else one that leads to a guess with a wanted side, else the usual one."""
         wanted = [side for side in (0, 1) if (index, side) in self._wanted]
         leading = [side for side in (0, 1) if any(other in sides[side] - sides[1 - side] for other, _ in self._wanted)]

@@ -45,11 +45,11 @@ class DryPass:
         self._actions: dict[Block, list] = setup.code.memo.setdefault(("dry actions", scope, bool(wraps)), {})
         self.machine.steering, self.machine.actions = self.guesses, self._actions_of
 
-    def run(self) -> bool:
+    def run(self, *others: Observer) -> bool:
         """Whether every workgroup ran to its end. Long loops are skipped."""
         checks = self.sanitizer.all_checks() if self.budget.scope == "all" else self.sanitizer.address_checks()
         self.guesses.on_comparison = self.loops.compared
-        observers = [self.guesses, self.budget, *checks, self.loops]
+        observers = [self.guesses, self.budget, *checks, *others, self.loops]
         return scheduler.run(self.machine, [*observers, self._wraps] if self._wraps else observers)
 
     def show(self, observer: Observer) -> None:

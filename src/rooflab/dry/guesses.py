@@ -10,7 +10,7 @@ import numpy as np
 from rooflab.checks.findings import Doubt
 from rooflab.checks.trace import Guess
 from rooflab.dry.budget import Budget
-from rooflab.dry.coverage import Coverage, Sides
+from rooflab.dry.coverage import Coverage, GuessSides
 from rooflab.dry.regions import Region
 from rooflab.dry.rejoining import forget_results
 from rooflab.emulator.code import Block, Step
@@ -52,7 +52,7 @@ class Guesses(Observer):
         self._failing = _bound_to_trap(self._code.flow, self._dataflow.steps)
         self._times: Counter[tuple[int, int]] = Counter()
         self._destinations: dict[int, list[int]] = {}
-        self._sides: dict[int, tuple[Sides, int]] = {}
+        self._sides: dict[int, tuple[GuessSides, int]] = {}
         self._regions: dict[int, Region] = {}
         self._open: list[_OpenGuess] = []
         self._doubted = 0  # waves, as bits

@@ -43,6 +43,8 @@ _PERIODS = (1, 2, 3, 4, 6, 12)
 _SAMPLE_AFTER, _GUESS_AFTER = 8000, 30_000
 # A loop whose work follows known values is run whole if that takes less work than this, and than half of what is left.
 _WHOLE_IF_LOADED = 250_000 * LANES_A_STEP
+# A loop with a branch that is taken only now and then spends this much on its last iterations.
+_TAIL_WORK = 150_000 * LANES_A_STEP
 _JUMPS, _JUMPS_IF_LOADED = 4, 16
 
 
@@ -78,6 +80,7 @@ class _Visit:
     arrivals: int = 0
     began: int = 0
     watched: int = 0
+    tail: int = 0  # iterations that must run before the next jump
     owed: np.ndarray | None = None
     history: deque[Iteration] = field(default_factory=lambda: deque(maxlen=2 * _PERIODS[-1] + 1))
     tables: Tables = field(default_factory=Tables)
@@ -158,10 +161,16 @@ class Loops(Observer):
             if len(visit.history) > 2 * jump.period:
                 self._jump(waves, visit, Periods(waves, visit.history, jump.period, jump.is_exact), jump)
             return
+        if visit.tail:
+            visit.tail -= 1
+            visit.watched = 0
+            return
         is_ahead = all(each.arrivals < visit.arrivals for each in partners)
         if is_ahead and self._budget.executed >= self._skip_after and (jump := self._try_to_jump(waves, visit)):
             for each in partners:
                 each.to_copy[visit.arrivals] = jump
+        for each in partners if visit.tail else ():
+            each.tail = visit.tail
 
     def _now(self, waves: Waves) -> Iteration:
         return Iteration(waves.subset, waves.snapshot(), len(self._tally.log))
@@ -190,6 +199,11 @@ class Loops(Observer):
     def _is_affordable(self, visit: _Visit, iterations: float) -> bool:
         work = self._spent_in(visit) * iterations / visit.arrivals
         return work < min(_WHOLE_IF_LOADED - self._spent_in(visit), (self._budget.allowed - self._budget.spent) / 2)
+
+    def _affordable_tail(self, visit: _Visit) -> int:
+        """How many iterations before a change can be run instead of skipped."""
+        work = min(_TAIL_WORK, (self._budget.allowed - self._budget.spent) / 4) * (self._budget.scope == "all")
+        return int(work * visit.arrivals / self._spent_in(visit))
 
     def _steps(self, periods: Periods) -> tuple[Step, ...]:
         steps = tuple(step for step in periods.steps if self._budget.executes(step) or step.check or not step.writes)
@@ -239,7 +253,11 @@ class Loops(Observer):
             self._sampled(visit, "this loop's iterations were skipped, and what they compute is unknown")
         not_run = set(self._flow.instructions_of(visit.loop)).difference(step.index for step in periods.steps)
         if not not_run.isdisjoint(self._budget.dataflow.accesses) and branches_irregularly(steps, changing):
-            self._sampled(visit, "this loop's iterations were skipped, though a branch may go another way in some")
+            # An address under such a branch is usually at its extreme when the branch is last taken.
+            tail = self._affordable_tail(visit) // periods.length
+            if times.max() > tail:
+                self._sampled(visit, "this loop's iterations were skipped, though a branch may go another way in some")
+            times, visit.tail = np.maximum(times - tail, 0), (tail + 1) * periods.length * bool(tail)
         most = np.maximum(visit.done[periods.waves.groups] // periods.length, 4) if self._may_wrap else times
         return _Jump(periods.length, self._limited(visit, periods, loaded, times, most), True, lost, loaded)
 

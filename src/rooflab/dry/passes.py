@@ -26,7 +26,7 @@ def dry_run(setup: Setup, front_end: FrontEnd) -> Execution:
     )
     wraps = WrapEvidence() if may_wrap else None
     sample = sampling.by_position(dispatch.grid)
-    surveyed = Survey(Findings(), sample.ids, None)
+    surveyed = Survey(Findings(), sample.ids, None, np.zeros(0, np.int64))
     if len(sample.ids) < dispatch.workgroups:
         surveyed = survey(setup, front_end, sample.ids, wraps)
     if surveyed.sizes and not sampling.is_typical(sample, surveyed.sizes):
@@ -46,6 +46,11 @@ def dry_run(setup: Setup, front_end: FrontEnd) -> Execution:
         other.run()
         other.findings.forget("limit")
         findings.include(other.findings)
+    if len(surveyed.colliding) and not execution.stopped:
+        pairs = DryPass(setup, front_end, surveyed.colliding, "all")
+        pairs.run()
+        pairs.findings.forget("limit")
+        findings.include(pairs.findings)
     for index in coverage.left_out():
         reporter.leave_unchecked(index, "unknown", "it runs only for other loaded values than those that were guessed")
     findings.include(surveyed.findings)

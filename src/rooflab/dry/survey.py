@@ -16,6 +16,7 @@ import numpy as np
 from rooflab.checks.findings import Findings
 from rooflab.checks.front_end import FrontEnd
 from rooflab.dry import sampling
+from rooflab.dry.collisions import Collisions
 from rooflab.dry.dry_pass import DryPass
 from rooflab.dry.sampling import Sizes
 from rooflab.dry.wraps import WrapEvidence
@@ -31,11 +32,15 @@ _FIRST_LANES, _LATER_BATCHES, _SCALAR_BATCH = 2**16, 4, 2**14
 
 
 class Survey(NamedTuple):
-    """`checked` has the workgroups whose addresses were checked. `sizes` is None if too few workgroups ran to tell."""
+    """`checked` has the workgroups whose addresses were checked. `sizes` is None if too few ran to tell.
+
+    `colliding` has pairs of workgroups that store to one address.
+    """
 
     findings: Findings
     checked: np.ndarray
     sizes: Sizes | None
+    colliding: np.ndarray
 
 
 class _Extremes:
@@ -94,13 +99,13 @@ def survey(setup: Setup, front_end: FrontEnd, first: np.ndarray, wraps: WrapEvid
     """The workgroups `first` are always among those that it runs."""
     count, findings, sizes = setup.dispatch.workgroups, Findings(), list[Sizes]()
     size = max(1, _FIRST_LANES // (setup.waves * setup.code.architecture.wave_size))
-    reads_values, on_lanes = False, 0
+    reads_values, on_lanes, collisions = False, 0, Collisions()
 
     def check(ids: np.ndarray, allowed: float) -> float:
         """The work that it took, or infinity if that was more than is allowed."""
         nonlocal reads_values, on_lanes
         dry = DryPass(setup, front_end, ids, "addresses", allowed=allowed, wraps=wraps)
-        has_ended = dry.run()
+        has_ended = dry.run(collisions)
         if not has_ended and dry.loops.endless is None:
             dry.findings.forget("limit")
         findings.include(dry.findings)
@@ -119,7 +124,7 @@ def survey(setup: Setup, front_end: FrontEnd, first: np.ndarray, wraps: WrapEvid
             spent += check(np.sort(np.concatenate(several)), 2 * BUDGET - spent)
     spread = Sizes.joined(sizes) if sizes else None
     if spread and len(spread.ids) == count:
-        return Survey(findings, spread.ids, spread)
+        return Survey(findings, spread.ids, spread, collisions.workgroups())
 
     screened, extreme = _screen(setup, front_end, first)
     if spread:
@@ -131,5 +136,5 @@ def survey(setup: Setup, front_end: FrontEnd, first: np.ndarray, wraps: WrapEvid
     # The scalar instructions show the loops of every workgroup, and the lanes show the masks of a few.
     lengths = Sizes.joined(screened) if screened else None
     if lengths and lengths.instructions.min() < lengths.instructions.max():
-        return Survey(findings, checked, lengths)
-    return Survey(findings, checked, spread if reads_values else None)
+        return Survey(findings, checked, lengths, collisions.workgroups())
+    return Survey(findings, checked, spread if reads_values else None, collisions.workgroups())

@@ -146,7 +146,7 @@ class Processes:
                 yield Entry("process", "unchecked", f"{what} was still running at the end", "wait for it")
             elif had_gpu and status not in (None, 0, -signal.SIGTERM):
                 verdict: Any = "named" if child.is_judged else "failed"
-                yield Entry("process", verdict, f"{what} exited with status {status}")
+                yield Entry("process", verdict, f"{what} exited with status {status}", is_exit_status=True)
 
 
 def _is_python(pid: int) -> bool:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from rooflab.errors import RooflabError
+from rooflab.errors import RooflabError, causes
 from rooflab.frontends.statements import Statements
 from rooflab.frontends.triton.call import Call
 from rooflab.hardware import Gpu
@@ -20,6 +20,14 @@ KNOW_THE_VALUE = "take that value from a small integer tensor that no kernel has
 
 class NotEmulated(RooflabError):
     """Work that the emulator cannot do. It says nothing about the kernel, and makes a verdict incomplete."""
+
+    refusal: str | None = None
+
+    @classmethod
+    def of(cls, entry: Entry) -> "NotEmulated":
+        error = cls(str(entry))
+        error.refusal = entry.text
+        return error
 
 
 class Withdrawn(NamedTuple):
@@ -83,7 +91,7 @@ class StandIn:
     def refuse(self, kind: Kind, what: str, remedy: str) -> NoReturn:
         """Stop work that cannot be checked. The entry stands even if the code catches the exception."""
         self.tell(entry := Entry(kind, "unchecked", what, remedy))
-        raise NotEmulated(str(entry))
+        raise NotEmulated.of(entry)
 
     def give_up(self, fault: Exception) -> NoReturn:
         """Raise what is no fault of the user's code. It is raised again at the end, in case that code catches it."""
@@ -101,4 +109,6 @@ def ending(kind: Kind, error: BaseException, name: str = "") -> Entry:
     # A baseline compares causes, so they hold none of the addresses and values that pytest adds to an assertion.
     cause = re.sub(r" \+ where .*| at 0x[0-9a-f]+", "", explain(error)).replace("; ", ", ")
     status: Any = "failed" if is_own_check and not isinstance(error, NotEmulated) else "unchecked"
-    return Entry(kind, status, f"{name}: {cause}" if name else cause)
+    refusal = next((each.refusal for each in causes(error) if isinstance(each, NotEmulated)), None)
+    is_exit_status = isinstance(error, SystemExit) and isinstance(error.code, int)
+    return Entry(kind, status, f"{name}: {cause}" if name else cause, is_exit_status=is_exit_status, refusal=refusal)

@@ -7,9 +7,9 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 
 from rooflab.backends import account
+from rooflab.frontends.torch.poison import EMPTY
 from rooflab.frontends.torch.sides import storage_of
-from rooflab.frontends.torch.tensors import EMPTY
-from rooflab.isa.launch import Launch
+from rooflab.launch import Launch
 from rooflab.measure.own_operation import outputs_of
 from rooflab.verdict import Entry
 

@@ -15,7 +15,7 @@ from rooflab.predict.repairs import repaired, time_after
 from rooflab.predict.steps import schedule_of
 from rooflab.predict.work import Work
 
-Examined = TypeVar("Examined")
+AnyResult = TypeVar("AnyResult")
 
 _COSTLIEST_LINES = 5
 # Spills stall the loads around them too, so they are named as the bound if they cost this much of the time.
@@ -152,7 +152,7 @@ def predict(work: Work, gpu: Gpu, findings: Sequence[Finding]) -> tuple[Predicti
     return prediction, priced
 
 
-def predicted(launch: Examined, gpu: Gpu) -> Examined:
+def predicted(launch: AnyResult, gpu: Gpu) -> AnyResult:
     """A dry-run `launch`, or any Result of `examine`, for another card of its target. The grid stays as it is."""
     old: Any = launch
     prediction, findings = (

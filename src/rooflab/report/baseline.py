@@ -40,7 +40,7 @@ class _KnownEntry(msgspec.Struct):
     text: str
 
 
-class _Report(msgspec.Struct):
+class _KnownReport(msgspec.Struct):
     launches: list[_KnownLaunch]
     stopped: str | None
     account: list[_KnownEntry] = []
@@ -81,7 +81,7 @@ class Baseline:
         text = read_text(path, BASELINE_LIMIT_MIB)
         try:
             old = find_json(text, str(path))
-            as_record(old, _Report, "its fields differ")
+            as_record(old, _KnownReport, "its fields differ")
         except RooflabError as error:
             fix = "make one with `rooflab inspect ... --json > FILE`"
             raise RooflabError(f"{path} is not a baseline ({error}); {fix}") from None
@@ -115,9 +115,9 @@ class Baseline:
     def has(self, entry: Entry) -> bool:
         """Whether the baseline stopped for the same cause or left the same work unchecked, wherever its line now is.
 
-        An exit status does not say what went wrong, so it never matches.
+        An exit status or a crash does not say what went wrong, so it never matches.
         """
-        if entry.status not in ("failed", "unchecked") or "exited with status" in entry.text:
+        if entry.status not in ("failed", "unchecked") or entry.is_exit_status:
             return False
         known = [self.stopped, *(each["text"] for each in self.account if each["kind"] in _MAY_BE_KNOWN)]
         return _causes(entry.text) <= set().union(*map(_causes, filter(None, known)))

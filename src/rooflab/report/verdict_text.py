@@ -95,7 +95,7 @@ def verdict_table(
     stops = [each for each in told if is_stop(each)]
     unchecked = [each for each in told if each.status == "unchecked" and not is_stop(each)]
     # Where a refusal stopped the code, the stop's line repeats it.
-    unchecked = [each for each in unchecked if not any(each.text in stop.text for stop in stops)]
+    unchecked = [each for each in unchecked if all(each.text != stop.refusal for stop in stops)]
     notes = [
         *_lines([each for each in told if each.status == "failed"], "It failed: "),
         *_lines([each for each in stops if each.status == "unchecked"], "It stopped early: "),

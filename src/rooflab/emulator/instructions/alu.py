@@ -18,7 +18,7 @@ from rooflab.emulator.stops import Unsupported
 _SDWA = {"DWORD": WHOLE, "WORD_0": LOW, "WORD_1": HIGH, **{f"BYTE_{n}": Field(8 * n, 8) for n in range(4)}}
 
 
-class _Operation(NamedTuple):
+class _Computation(NamedTuple):
     readers: Sequence[Reader]
     function: Callable[..., Any]
     writers: Sequence[Writer]
@@ -43,7 +43,7 @@ def decode(d: Decoder, text: str) -> None:
     d.step.run = _runner(operations, enabled)
 
 
-def _in_mode(operation: _Operation, half: bool) -> _Operation:
+def _in_mode(operation: _Computation, half: bool) -> _Computation:
     """MODE's bits 4 and 5 keep fp32 denormals in inputs and results. Its bit 23 clamps fp16 that overflows."""
 
     def flushed(x: Any, mode: np.ndarray, bit: int) -> Any:
@@ -56,10 +56,10 @@ def _in_mode(operation: _Operation, half: bool) -> _Operation:
             result = np.where(finite, np.clip(result, -65504, 65504), result)
         return flushed(result, mode, 5)
 
-    return _Operation([lambda waves: waves.registers[MODE], *operation.readers], compute, operation.writers)
+    return _Computation([lambda waves: waves.registers[MODE], *operation.readers], compute, operation.writers)
 
 
-def _runner(operations: list[_Operation], enabled: Reader | None) -> Callable[[Waves], None]:
+def _runner(operations: list[_Computation], enabled: Reader | None) -> Callable[[Waves], None]:
     def run(waves: Waves) -> None:
         """Every operand is read before any is written."""
         results = [function(*[read(waves) for read in readers]) for readers, function, _ in operations]
@@ -138,7 +138,7 @@ def _used_bits(d: Decoder, name: str) -> dict[int, int]:
     return {}
 
 
-def _plain(d: Decoder, move: Callable[[Waves, np.ndarray], np.ndarray] | None = None) -> _Operation:
+def _plain(d: Decoder, move: Callable[[Waves, np.ndarray], np.ndarray] | None = None) -> _Computation:
     row = _row(d, d.name)
     bound = _bind(row, d.operands)
     outputs, inputs = bound[: len(row.outputs)], bound[len(row.outputs) :]
@@ -180,7 +180,7 @@ def _plain(d: Decoder, move: Callable[[Waves, np.ndarray], np.ndarray] | None = 
             d.step.choices[flow] = Choice(keys[2], keys[:2], readers[:2])
     if "compares" in row.traits:
         d.step.compared = readers[:2]
-    return _Operation(readers, _finished(d, row, d.flag("clamp")), writers)
+    return _Computation(readers, _finished(d, row, d.flag("clamp")), writers)
 
 
 def _finished(d: Decoder, row: Row, clamp: bool) -> Callable[..., Any]:
@@ -203,7 +203,7 @@ def _then(first: Callable[..., Any], second: Callable[[Any], Any]) -> Callable[.
     return lambda *inputs: second(first(*inputs))
 
 
-def _dual(d: Decoder, text: str) -> list[_Operation]:
+def _dual(d: Decoder, text: str) -> list[_Computation]:
     operations = []
     d.modifiers.clear()
     for half in text.split(" :: "):
@@ -215,7 +215,7 @@ def _dual(d: Decoder, text: str) -> list[_Operation]:
     return operations
 
 
-def _packed(d: Decoder) -> list[_Operation]:
+def _packed(d: Decoder) -> list[_Computation]:
     """Two of an instruction at once, on the halves of a register or the registers of a pair."""
     row = _row(d, d.name.replace("v_pk_", "v_"))
     selects, negated = [d.numbers("op_sel"), d.numbers("op_sel_hi", 1)], [d.numbers("neg_lo"), d.numbers("neg_hi")]
@@ -234,7 +234,7 @@ def _packed(d: Decoder) -> list[_Operation]:
         ]  # fmt: skip
         sixteen = kind[1:] == "16"
         writer = d.target(target, kind, (LOW, HIGH)[half], True) if sixteen else d.target(_word(target, half), kind)
-        operations.append(_Operation(readers, _finished(d, row, clamp), [writer]))
+        operations.append(_Computation(readers, _finished(d, row, clamp), [writer]))
     return operations
 
 
@@ -247,7 +247,7 @@ def _word(text: str, upper: int) -> str:
     return text if not upper else "-1" if re.fullmatch(r"-\d+", text) else "0"
 
 
-def _mixed(d: Decoder) -> _Operation:
+def _mixed(d: Decoder) -> _Computation:
     """An fp32 FMA, any of whose operands may be fp16."""
     readers = [
         _then(d.source(text, "f16", HIGH if upper else LOW), lambda x: numbers.from_half(x.view(np.uint16)))
@@ -259,4 +259,4 @@ def _mixed(d: Decoder) -> _Operation:
     if part is None:
         raise Unsupported("it is not among the instructions that rooflab knows")
     writer = d.target(d.operands[0], d.name[-3:], part, part != WHOLE)
-    return _Operation(readers, _finished(d, ROWS["v_fma_f32"], d.flag("clamp")), [writer])
+    return _Computation(readers, _finished(d, ROWS["v_fma_f32"], d.flag("clamp")), [writer])

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from rooflab.errors import MachineError
 from rooflab.frontends.stand_in import StandIn
 from rooflab.frontends.torch.poison import call_and_poison
-from rooflab.frontends.torch.sides import each_tensor, tensors_in
+from rooflab.frontends.torch.sides import each_tensor, tensors_in, unseen
 from rooflab.frontends.torch.tensors import CPU, SIZED, GpuTensors, size_of
 from rooflab.process.memory import free_memory, room_under_ulimit
 
