@@ -4,7 +4,7 @@ IN_VENV := .venv/bin/python -m
 PYTEST := $(IN_VENV) pytest -n auto --dist loadfile
 # The supported Tritons besides the installed one, and the tests that depend on the version.
 OTHER_TRITONS := 3.6 3.7 3.8
-TRITON_TESTS := tests/backends tests/checks tests/dry tests/emulator tests/frontends tests/isa tests/kernels tests/measure tests/notebooks tests/predict
+TRITON_TESTS := tests/backends tests/checks tests/dry tests/emulator tests/examine tests/frontends tests/isa tests/kernels tests/measure tests/notebooks tests/predict
 # The Tritons that the stored timings were measured with. Only they can tell whether a kernel is still the timed code.
 TIMED_TRITONS := 3.6
 

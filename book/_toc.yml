@@ -52,4 +52,5 @@ parts:
       - file: manual/python-api
       - file: manual/kernels
       - file: manual/method
+      - file: manual/architecture
       - file: manual/contributing

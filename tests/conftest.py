@@ -10,8 +10,8 @@ from rooflab.cli.main import main
 
 # What a machine may lack. A test that is skipped for any other reason, such as a failed import, fails.
 EXPECTED_SKIPS = re.compile(
-    r"needs .*(GPU|card|clang|chromium|slurm|root|right to|links|liger)|ROOFLAB_S(AMPLES|ITE)|POSIX|Windows|Linux's"
-    r"|Triton 3\.\d|there is a GPU"
+    r"needs .*(GPU|card|clang|LLVM|chromium|slurm|root|right to|links|liger)|ROOFLAB_S(AMPLES|ITE)|POSIX|Windows"
+    r"|Linux's|Triton 3\.\d|there is a GPU"
 )
 
 

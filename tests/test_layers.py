@@ -1,6 +1,9 @@
 """The package's shape: which way imports point, and what would tie it to Unix."""
 
 import ast
+import graphlib
+import re
+from collections import defaultdict
 from importlib import import_module
 from pathlib import Path
 
@@ -58,6 +61,45 @@ def unix_only(module, tree):
 def test_imports_point_up_the_list(sources):
     faults = {module: wrong_way(module, tree) for module, tree in sources.items() if module != ("__init__",)}
     assert {module: names for module, names in faults.items() if names} == {}
+
+
+def import_cycle(sources):
+    """Imports inside functions, and those only for type checkers, count too."""
+    names = {".".join(["rooflab", *module]).removesuffix(".__init__"): module for module in sources}
+    graph = {}
+    for name, module in names.items():
+        imported = (each if each in names else each.rpartition(".")[0] for each in imports(module, sources[module]))
+        graph[name] = {each for each in imported if each in names and each != name}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_no_modules_import_each_other(sources):
+    assert import_cycle(sources) is None
+    circle = {("a", "x"): "from rooflab.a import y", ("a", "y"): "if TYPE_CHECKING:\n    from rooflab.a.x import X"}
+    assert import_cycle({module: ast.parse(text) for module, text in circle.items()})
+
+
+def test_nothing_below_the_front_ends_imports_torch_or_triton(sources):
+    below = LAYERS[LAYERS.index("isa") : LAYERS.index("frontends")]
+    imported = {
+        name.partition(".")[0] for module in sources if module[0] in below for name in imports(module, sources[module])
+    }
+    assert "numpy" in imported and not imported & {"torch", "triton"}
+
+
+def test_no_two_types_on_a_launchs_path_share_a_name(sources):
+    path, places = ["verdict", *LAYERS[LAYERS.index("isa") : LAYERS.index("backends") + 1]], defaultdict(list)
+    for module, tree in sources.items():
+        for node in tree.body if module[0] in path or module[-1] in ("inspection", "launches", "ranking") else ():
+            if isinstance(node, ast.ClassDef):
+                places[node.name.lstrip("_")].append(module)
+            elif isinstance(node, ast.Assign) and re.fullmatch(r"_?[A-Z][a-z]\w*", ast.unparse(node.targets[0])):
+                places[ast.unparse(node.targets[0]).lstrip("_")].append(module)
+    assert "Kernel" in places and {name: found for name, found in places.items() if len(found) > 1} == {}
 
 
 def test_nothing_needs_unix(sources):

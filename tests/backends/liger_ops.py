@@ -1,4 +1,4 @@
-"""Liger-Kernel's ops, forward and backward, as an ordinary GPU script: `rooflab inspect tests/isa/liger_ops.py`.
+"""Liger-Kernel's ops, forward and backward, as an ordinary GPU script: `rooflab inspect liger_ops.py`.
 
 It needs `pip install liger-kernel`. Arguments after `--` choose among the ops.
 """

@@ -14,11 +14,13 @@ from rooflab.hardware.architectures import ARCHITECTURES
 from rooflab.isa.assembly import read_assembly
 
 TARGETS = {"cdna3": "gfx942", "rdna3": "gfx1100", "rdna4": "gfx1201"}
+FIRST = np.array([0, 8, 4, 12])  # On RDNA4 in a wave of 64: the first row of each sixteen lanes.
 
 
 def execute(arch, text, registers):
     """The 16 registers from v0 on, by lane, after one instruction on `registers`: [lane, dword]s by their first."""
     settings = {"float_denorm_mode_32": 3, **{f"system_sgpr_workgroup_id_{axis}": 0 for axis in "xyz"}}
+    settings["wavefront_size32"] = int(len(registers[32]) == 32)
     assembly = f'\t.amdgcn_target "{arch}"\nk:\n\ts_nop 0\n\t{text}\n\ts_endpgm\n\t.amdhsa_kernel k\n'
     assembly += "".join(f"\t.amdhsa_{name} {value}\n" for name, value in settings.items())
     result = []
@@ -73,6 +75,26 @@ def test_the_formulas_of_the_isa_guides(family, name, k, row):
     d_lane, register = np.indices((lanes, side * side // lanes))
     a = np.array([lane % side, k(lane // side, slot)])
     check(family, name, {"A": a, "B": a[::-1], "D": np.array([row(d_lane // side, register), d_lane % side])})
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "k", "row"),
+    [
+        ("rdna3", "v_wmma_f32_16x16x16_f16", lambda group, slot: slot, lambda group, r: 4 * r + group),
+        ("rdna4", "v_wmma_f32_16x16x16_f16", lambda group, slot: 4 * group + slot, lambda group, r: FIRST[group] + r),
+        (
+            "rdna4",
+            "v_wmma_i32_16x16x16_iu8",
+            lambda group, slot: FIRST[group] + slot,
+            lambda group, r: FIRST[group] + r,
+        ),
+    ],
+)
+def test_waves_of_64_on_rdna(family, name, k, row):
+    """As AMD's matrix instruction calculator prints them."""
+    (lane, slot), (d_lane, register) = np.indices((64, 16 if family == "rdna3" else 4)), np.indices((64, 4))
+    a = np.array([lane % 16, k(lane // 16, slot)])
+    check(family, name, {"A": a, "B": a[::-1], "D": np.array([row(d_lane // 16, register), d_lane % 16])})
 
 
 def test_the_calculators_own_tables(samples):

@@ -167,6 +167,12 @@ def test_a_kernel_that_only_the_full_size_launches_is_incomplete(here, candidate
     assert report.outcome == "incomplete" and "other is launched, but by no case" in report.stages[1]["detail"]
 
 
+def test_a_launcher_that_refuses_the_full_size_is_incomplete(here, candidate, monkeypatch):
+    monkeypatch.setattr("rooflab.measure.runner.MOST_EMULATED_ELEMENTS", 2**14)
+    report = rooflab.verify(candidate(sized("assert len(x) <= 2**15", small=1000, large=2**16)))
+    assert report.outcome == "incomplete" and "the launcher refuses this size" in report.stages[1]["detail"], report
+
+
 def test_a_loop_that_is_endless_only_at_full_size_is_incomplete(here, candidate, monkeypatch):
     monkeypatch.setattr("rooflab.measure.runner.MOST_EMULATED_ELEMENTS", 2**14)
     text = sized(small=1000, large=2**16).replace(

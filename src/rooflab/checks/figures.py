@@ -83,6 +83,8 @@ def residency(
     """The launch's occupancy. If `padded`, it counts the registers that the compiler reserved to cap the waves."""
     if not kernel.architecture.resources or figures.vgprs is None:
         return None
-    vgprs = max(figures.vgprs, kernel.descriptor.get("next_free_vgpr", 0) * padded)
+    # A code object gives the reserved registers only in blocks of eight.
+    used, reserved = (-(-count // 8) * 8 for count in (figures.vgprs, kernel.descriptor.get("next_free_vgpr", 0)))
+    vgprs = reserved if padded and reserved > used else figures.vgprs
     use = {"vgprs": vgprs, "sgprs": figures.sgprs or 0, "lds_bytes": figures.lds_bytes or 0}
     return occupancy(kernel.architecture, **use, num_warps=waves, triton=triton or _NEWEST_LLVM)

@@ -169,8 +169,8 @@ class Loops(Observer):
         if is_ahead and self._budget.executed >= self._skip_after and (jump := self._try_to_jump(waves, visit)):
             for each in partners:
                 each.to_copy[visit.arrivals] = jump
-        for each in partners if visit.tail else ():
-            each.tail = visit.tail
+        for each in partners:
+            each.tail = max(each.tail, visit.tail)
 
     def _now(self, waves: Waves) -> Iteration:
         return Iteration(waves.subset, waves.snapshot(), len(self._tally.log))

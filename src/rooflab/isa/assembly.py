@@ -17,9 +17,10 @@ from rooflab.isa.places import Locate, Place, innermost, unescape
 
 _NAME = re.compile(r"(?:\{\s*)?(?:@!?%?\w+\s+)?([a-zA-Z][\w.:]*)(?<!:)(?=[\s;]|$)")
 _LABEL = re.compile(r"([\w.$]+):(?!:)\s*")
-_RELATIVE = re.compile(r"([\w.$]+)@rel32@(lo|hi)\+(\d+)")
+_RELATIVE = re.compile(r"([\w.$]+(?:@gotpc|@))rel32@(lo|hi)\+(\d+)")
 _DISTANCE = re.compile(r"\(([\w.$]+)-(\.Lpost_getpc\d+)\)(&4294967295|>>32)")
 _DATA_BYTES = {".byte": 1, ".short": 2, ".long": 4, ".quad": 8}
+_NOWHERE = 2**32  # An address past the end of any image.
 _YAML = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -28,12 +29,7 @@ def read_assembly(assembly: str, locate: Locate = innermost, start: Place | None
     code, _, notes = assembly.partition(".amdgpu_metadata")
     code = _without_debug_sections(code)
     instructions, labels, has_lines = _read_code(code, locate, start)
-    symbols, image = dict(labels), bytearray(4 * len(instructions))
-    for name, data in _read_data(code).items():
-        image += bytes(-len(image) % 64 + 64)
-        symbols[name] = len(image)
-        image += data
-    image += bytes(64)
+    image, symbols, relocations = _image(code, 4 * len(instructions), labels)
     instructions = [_linked(instructions, index, symbols) for index in range(len(instructions))]
 
     arch = re.search(r'\.amdgcn_target\s+".*?(gfx\w+)', code)
@@ -54,7 +50,8 @@ def read_assembly(assembly: str, locate: Locate = innermost, start: Place | None
             arch=arch[1] if arch else "",
             place=start or (functions[name][0].place if has_lines else Place(name, 0)),
             descriptor={key: int(value) for key, value in re.findall(r"\.amdhsa_(\w+) (\d+)$", settings, re.MULTILINE)},
-            image=bytes(image),
+            image=image,
+            relocations=relocations,
             has_lines=has_lines,
         )
     return kernels
@@ -100,9 +97,9 @@ def _linked(instructions: Sequence[Instruction], index: int, symbols: Mapping[st
         distance = symbols[found[1]] - symbols[found[2]]
         return instruction._replace(literal=(distance >> 32 if found[3] == ">>32" else distance) % 2**32)
     before = [each.name for each in reversed(instructions[max(0, index - 8) : index])]
-    if (found := _RELATIVE.search(instruction.text)) and found[1] in symbols and "s_getpc_b64" in before:
+    if (found := _RELATIVE.search(instruction.text)) and found[1].rstrip("@") in symbols and "s_getpc_b64" in before:
         between = before.index("s_getpc_b64")
-        distance = symbols[found[1]] - (instruction.address - 4 * between)
+        distance = symbols[found[1].rstrip("@")] - (instruction.address - 4 * between)
         # The addend includes the bytes from the end of `s_getpc_b64` to this constant.
         literal = distance >> 32 if found[2] == "hi" else distance + int(found[3]) - 4 * (1 + between)
         return instruction._replace(literal=literal % 2**32)
@@ -125,10 +122,12 @@ def _read_code(code: str, locate: Locate, start: Place | None) -> tuple[list[Ins
 
 def _items(code: str, locate: Locate) -> Iterator[Instruction | str | tuple[Place, int]]:
     """In order: instructions, the names of labels, and the place and column of the instructions that follow."""
-    files = {
-        number: os.path.join(*(unescape(part, octal=True) for part in re.findall(r'"((?:[^"\\]|\\.)*)"', names)))
+    parts = {
+        number: [unescape(part, octal=True) for part in re.findall(r'"((?:[^"\\]|\\.)*)"', names)]
         for number, names in re.findall(r'^\s*\.file\s+(\d+)\s+(".*")', code, re.MULTILINE)
     }
+    # From DWARF 5 on, other folders are relative to that of file 0.
+    files = {number: os.path.normpath(os.path.join(*parts.get("0", [])[:-1], *each)) for number, each in parts.items()}
     by_name = {os.path.basename(file): file for file in files.values()}
     is_ptx, nowhere = ".target sm_" in code, Place("", 0)
     places: dict[str, Place | None] = {}
@@ -156,21 +155,35 @@ def _items(code: str, locate: Locate) -> Iterator[Instruction | str | tuple[Plac
             yield Instruction(name[1], " ".join(text.split()), nowhere)
 
 
-def _read_data(code: str) -> dict[str, bytes]:
-    """The constants that the code refers to by name, such as libdevice's tables."""
-    data = {}
-    for name, body in re.findall(r"^([\w.$]+):.*\n((?:\t\.(?:byte|short|long|quad|zero|asci[iz])\s.*\n)+)", code, re.M):
-        parts = []
+def _image(code: str, code_bytes: int, labels: Mapping[str, int]) -> tuple[bytes, dict[str, int], tuple[int, ...]]:
+    """The constants and variables, such as libdevice's tables; each symbol's address; and where the pointers are."""
+    objects = dict(re.findall(r"^([\w.$]+):.*\n((?:\t\.(?:byte|short|long|quad|zero|asci[iz])\s.*\n)+)", code, re.M))
+    # Code that finds a symbol through the global offset table reads a pointer to it.
+    objects |= {f"{name}@gotpc": f"\t.quad {name}" for name in re.findall(r"([\w.$]+)@gotpcrel32", code)}
+    symbols, image, pointers = dict(labels), bytearray(code_bytes), {}
+    for name, body in objects.items():
+        image += bytes(-len(image) % 64 + 64)
+        symbols[name] = len(image)
         for kind, value in re.findall(r'\t(\.\w+)\s+("(?:[^"\\]|\\.)*"|[^\s;]+)', body):
-            if kind in (".ascii", ".asciz"):
-                text = value[1:-1].encode().decode("unicode_escape")
-                parts.append(text.encode("latin-1") + b"\0" * (kind == ".asciz"))
-            elif not re.fullmatch(r"-?(0x[0-9a-fA-F]+|\d+)", value):
+            pointer = re.fullmatch(r"([A-Za-z_.$][\w.$]*)([+-]\d+)?", value)
+            if kind == ".quad" and pointer and pointer[1] in labels:
+                pointers[len(image)] = pointer[1], int(pointer[2] or 0)
+                image += bytes(8)
+            elif (data := _data(kind, value)) is not None:
+                image += data
+            else:  # The instruction that names this object then cannot be executed.
+                del symbols[name]
                 break
-            elif kind == ".zero":
-                parts.append(bytes(int(value)))
-            else:
-                parts.append((int(value, 0) % 256 ** _DATA_BYTES[kind]).to_bytes(_DATA_BYTES[kind], "little"))
-        else:
-            data[name] = b"".join(parts)
-    return data
+    for offset, (name, addend) in pointers.items():
+        image[offset : offset + 8] = (symbols.get(name, _NOWHERE) + addend).to_bytes(8, "little")
+    return bytes(image) + bytes(64), symbols, tuple(pointers)
+
+
+def _data(kind: str, value: str) -> bytes | None:
+    if kind in (".ascii", ".asciz"):
+        return value[1:-1].encode().decode("unicode_escape").encode("latin-1") + b"\0" * (kind == ".asciz")
+    if not re.fullmatch(r"-?(0x[0-9a-fA-F]+|\d+)", value):
+        return None
+    if kind == ".zero":
+        return bytes(int(value))
+    return (int(value, 0) % 256 ** _DATA_BYTES[kind]).to_bytes(_DATA_BYTES[kind], "little")

@@ -1,5 +1,6 @@
 """The five stages of verification."""
 
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ import torch
 
 from rooflab.backends import NotEmulated, dry
 from rooflab.errors import machine_error
+from rooflab.frontends.stand_in import Placeholder
 from rooflab.frontends.torch.values import TooLarge
 from rooflab.hardware import Device, Gpu
 from rooflab.kernels.workload import Workload, size_label
@@ -22,7 +24,7 @@ from rooflab.measure.own_operation import OwnOperation, is_unchecked, outputs_of
 from rooflab.measure.runner import Card, Launching, Runner, is_out_of_memory, running_on
 from rooflab.process import NO_GPU, Died, Job, in_child, step
 from rooflab.progress import progress
-from rooflab.user_code import explain
+from rooflab.user_code import explain, is_users
 from rooflab.verdict import Entry
 
 STAGES = ("smoke", "shape sweep", "numerical stability", "determinism", "edge cases")
@@ -253,8 +255,8 @@ def _at_full_size(
 ) -> Iterator[Stage | str]:
     """The named sizes may take other branches of the launcher, and their offsets may wrap. A dry run finds that."""
     launches: list[Launch] = []
-    unchecked = None
-    with dry(gpu, launches.append) as backend, torch.no_grad():
+    unchecked, events = None, list[object]()
+    with dry(gpu, launches.append, events.append) as backend, torch.no_grad():
         workload = load()
         for label, shape in {size_label(shape) or "make_inputs()": shape for shape in workload.sizes.values()}.items():
             step(f"a dry run of {label}")
@@ -269,7 +271,16 @@ def _at_full_size(
                 if fault := machine_error(error):
                     raise fault from None
                 backend.settle(error)
-                yield f"There is no dry run of {label}: {explain(error)}"
+                guessed = any(isinstance(each, Placeholder) for each in events)
+                if (
+                    is_users([*traceback.walk_tb(error.__traceback__)][-1][0])
+                    and not guessed
+                    and isinstance(error, AssertionError | ValueError)
+                ):
+                    detail = f"{label}, in a dry run: the launcher refuses this size: {explain(error)}"
+                    unchecked = unchecked or replace(sweep, status="not run", detail=detail)
+                else:
+                    yield f"There is no dry run of {label}: {explain(error)}"
             for entry in faults(launches, to_write, emulated):
                 if entry.status == "failed":
                     yield replace(sweep, status="failed", detail=f"{label}, in a dry run: {entry}")

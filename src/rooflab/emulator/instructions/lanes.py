@@ -152,6 +152,13 @@ def _swap_rows(d: Decoder) -> None:
     d.step.run = run
 
 
+def _swap_halves(d: Decoder) -> None:
+    """It does nothing in a wave of 32."""
+    value, write, lane = d.source(d.operands[1], "u32"), d.target(d.operands[0], "u32"), np.arange(d.lanes)
+    if d.lanes == 64:
+        d.step.run = lambda waves: write(waves, from_lanes(value(waves), lane ^ 32), waves.active)
+
+
 def _swizzle_sources(text: str, lane: np.ndarray) -> np.ndarray:
     mode, *words = re.findall(r"\w+", text.removeprefix("swizzle"))
     if mode == "BITMASK_PERM":
@@ -179,9 +186,13 @@ def _through_lds(d: Decoder) -> None:
         d.step.run = lambda waves: write(waves, from_lanes(_active_or_zero(waves, value(waves)), fixed), waves.active)
         return
     address, offset = d.source(d.operands[1], "u32"), d.number("offset")
+    # On RDNA3, each half of a wave of 64 reaches only its own lanes.
+    reach = 32 if d.generation == 11 else d.lanes
+    first = np.arange(d.lanes, dtype=np.uint32) & (d.lanes - reach)
 
     def run(waves: Waves) -> None:
-        others = (address(waves) + offset) >> 2 & (d.lanes - 1)
+        others = (address(waves) + offset) >> 2 & (reach - 1)
+        others = others if reach == d.lanes else others | first
         if "bpermute" in d.name:
             result = from_lanes(_active_or_zero(waves, value(waves)), others)
         else:
@@ -197,12 +208,13 @@ def _through_lds(d: Decoder) -> None:
 
 
 def decode(d: Decoder) -> bool:
-    """Whether this is one of them."""
+    """Builds the step if this instruction moves values between lanes, and says whether it does."""
     for pattern, build in [
         ("v_(read|readfirst|write)lane_b32", _one_lane),
         ("v_mbcnt_(lo|hi)_u32_b32", _count_below),
         ("v_permlanex?16_b32", _permute_rows),
         ("v_permlane(16|32)_swap_b32", _swap_rows),
+        ("v_permlane64_b32", _swap_halves),
         ("ds_(swizzle|b?permute)_b32", _through_lds),
     ]:
         if re.fullmatch(pattern, d.name):

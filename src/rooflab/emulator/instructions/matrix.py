@@ -42,7 +42,7 @@ def shape_of(name: str, lanes: int, generation: int, element_bits: int) -> fragm
             name, name, lanes, side, depth, element_bits, k_run, 1 if element_bits == 64 else 4
         )
     if generation == 11:
-        return fragments.Instruction(name, name, lanes, side, depth, element_bits, depth, row_run=1, copies=2)
+        return fragments.Instruction(name, name, lanes, side, depth, element_bits, depth, row_run=1, copies=lanes // 16)
     return fragments.Instruction(name, name, lanes, side, depth, element_bits, min(depth // 2, 64 // element_bits), 8)
 
 
@@ -53,6 +53,18 @@ def layout_of(shape: fragments.Instruction) -> _Layout:
     first = flat % (flat.size // shape.copies)
     a, b = (fragments.store(shape, operand, first) for operand in "AB")
     return _Layout(a[fragments.layout(shape, "D")[0][:: shape.side].T.ravel()], b)
+
+
+def _layout(d: Decoder, element_bits: int) -> _Layout:
+    """On RDNA4 a wave of 64 has the layout of a wave of 32, with the second half of each lane's share 32 lanes up."""
+    if d.generation != 12 or d.lanes == 32:
+        return layout_of(shape_of(d.name, d.lanes, d.generation, element_bits))
+    shape = shape_of(d.name, 32, d.generation, element_bits)
+    if shape.operand_bits < 64:
+        raise Unsupported("it is not emulated for waves of 64 lanes")
+    narrow, half = layout_of(shape), shape.operand_slots // 2
+    a, b = ((at // (2 * half) + 32 * (at // half % 2)) * half + at % half for at in narrow)
+    return _Layout(a.reshape(2, 4, 2, -1).swapaxes(0, 1).reshape(a.shape), b)
 
 
 def _elements(d: Decoder, kind: str, signed: bool) -> tuple[int, Callable[[np.ndarray], np.ndarray]]:
@@ -123,14 +135,14 @@ def decode(d: Decoder) -> None:
     def order(operand: str, bits: int) -> np.ndarray:
         if side == 4:
             return _block_order(side, depth, operand)
-        return getattr(layout_of(shape_of(d.name, d.lanes, d.generation, bits)), operand)
+        return getattr(_layout(d, bits), operand)
 
     a, b = (
         _operand(d, text, kind, bool(signed), functools.partial(order, operand))
         for text, kind, signed, operand in zip(d.operands[1:3], kinds, signs, "ab", strict=False)
     )
     if match["scaled"]:
-        a, b = _scaled(d, a, b, layout_of(shape_of(d.name, d.lanes, d.generation, 4)))
+        a, b = _scaled(d, a, b, _layout(d, 4))
     if side == 4:
         # Every block may take its A from one block of each 2^cbsz.
         size, chosen, own = 1 << d.number("cbsz"), d.number("abid"), a

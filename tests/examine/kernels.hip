@@ -1,0 +1,71 @@
+// Kernels that no Triton would make. They use clang's builtins, so they compile without HIP's headers.
+#define KERNEL extern "C" __attribute__((global)) void
+#define DEVICE __attribute__((device))
+#define SHARED __attribute__((shared))
+#define X __builtin_amdgcn_workitem_id_x()
+#define Y __builtin_amdgcn_workitem_id_y()
+#define Z __builtin_amdgcn_workitem_id_z()
+#define INDEX (__builtin_amdgcn_workgroup_id_x() * __builtin_amdgcn_workgroup_size_x() + X)
+#define BARRIER                                            \
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup"); \
+    __builtin_amdgcn_s_barrier();                          \
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup")
+
+KERNEL positions(int* out) {
+    int width = __builtin_amdgcn_workgroup_size_x(), height = __builtin_amdgcn_workgroup_size_y();
+    int block = __builtin_amdgcn_workgroup_id_z() * __builtin_amdgcn_workgroup_size_z();
+    out[((block + Z) * height + Y) * width + X] = 10000 * (block + Z) + 100 * Y + X;
+}
+
+KERNEL reverse(int* data, int synchronise) {
+    SHARED int fixed[128];
+    extern SHARED int dynamic[];
+    fixed[X] = data[X];
+    dynamic[X] = 1000 * data[X];  // dynamic store
+    if (synchronise) { BARRIER; }
+    data[X] = fixed[127 - X] + dynamic[127 - X];
+}
+
+KERNEL one_variable(int* out, int scale) {
+    SHARED int shared;
+    shared = X / 64 * scale;  // every wave stores
+    BARRIER;
+    out[X] = shared;
+}
+
+KERNEL votes(unsigned long* out, const int* data) {
+    out[X] = __builtin_amdgcn_ballot_w64(data[X] > 0);
+}
+
+KERNEL across(int* out) {
+    out[X] = __builtin_amdgcn_ds_bpermute(4 * (X ^ 33), X);
+}
+
+__attribute__((constant)) int primes[8] = {2, 3, 5, 7, 11, 13, 17, 19};
+
+DEVICE __attribute__((noinline)) int prime(int n) { return primes[n & 7]; }
+
+DEVICE __attribute__((noinline)) int twice_prime(int n) { return prime(n) + prime(n + 8); }
+
+KERNEL calls(int* out) { out[X] = twice_prime(X) + 1; }
+
+DEVICE __attribute__((noinline)) int square(int n) { return n * n; }
+
+DEVICE __attribute__((noinline)) int negate(int n) { return -n; }
+
+DEVICE int (*table[2])(int) = {square, negate};
+
+KERNEL pointers(int* out) { out[INDEX] = table[__builtin_amdgcn_workgroup_id_x()](X); }
+
+struct Pair { float* from; float* to; };
+
+KERNEL copy(Pair pair, int stride) {
+    float value = pair.from[INDEX * stride];  // copy load
+    pair.to[INDEX] = value;  // copy store
+}
+
+KERNEL row_sums(const float* rows, float* out, int length) {
+    float sum = 0;
+    for (int at = X; at < length; at += 256) sum += rows[(long)__builtin_amdgcn_workgroup_id_x() * length + at];
+    out[INDEX] = sum;
+}
