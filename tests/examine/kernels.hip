@@ -33,6 +33,30 @@ KERNEL one_variable(int* out, int scale) {
     out[X] = shared;
 }
 
+// Every wave accesses one variable at each step. `skipped` is the number of the barrier that is left out.
+KERNEL count(int* out, int skipped) {
+    SHARED int total;
+    total = 0;
+    if (skipped != 1) { BARRIER; }
+    __hip_atomic_fetch_add(&total, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+    if (skipped != 2) { BARRIER; }
+    int seen = total;
+    if (skipped != 3) { BARRIER; }
+    if (X % 32 == 0) total = seen + 1;
+    BARRIER;
+    out[X] = total;
+}
+
+// No card has an atomic on one byte, so the compiler writes a load and a compare-and-swap loop.
+KERNEL count_in_bytes(int* out, int synchronise) {
+    SHARED unsigned char totals[4];
+    if (X < 4) totals[X] = 0;
+    BARRIER;
+    __hip_atomic_fetch_add(&totals[X % 4], 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+    if (synchronise) { BARRIER; }
+    out[X] = totals[X % 4];
+}
+
 KERNEL votes(unsigned long* out, const int* data) {
     out[X] = __builtin_amdgcn_ballot_w64(data[X] > 0);
 }

@@ -110,6 +110,22 @@ def test_waves_may_store_only_one_value_to_an_lds_address(card, scale, rules):
     assert list(found) == rules and all("every wave stores" in each.source for each in found.values())
 
 
+@pytest.mark.parametrize("dry", [False, True])
+@pytest.mark.parametrize("skipped", [0, 1, 2, 3])
+def test_waves_race_on_an_lds_variable_that_each_of_them_also_writes(card, skipped, dry):
+    out = np.zeros(128, np.int32)
+    result = card.run("count", (1,), (128,), out, skipped, dry=dry)
+    assert list(errors(result)) == (["race"] if skipped else [])
+    assert skipped or dry or (out == 129).all()
+
+
+@pytest.mark.parametrize("lines", [True, False])
+def test_the_load_before_a_compare_and_swap_in_lds_is_no_race(card, lines):
+    out = np.zeros(152, np.int32)
+    assert not card.run("count_in_bytes", (1,), (152,), out, 1, lines=lines).errors and (out == 38).all()
+    assert "race" in errors(card.run("count_in_bytes", (1,), (152,), out, 0, lines=lines))
+
+
 def test_a_ballot_has_the_waves_lanes(card):
     out, data = np.zeros(100, np.uint64), np.random.default_rng(0).integers(-1, 2, 100, np.int32)
     assert not card.run("votes", (1,), (100,), out, data).errors

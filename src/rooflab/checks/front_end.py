@@ -55,7 +55,8 @@ class FrontEnd:
     # The offset by which the compiler masks a lane of a buffer instruction. If it has one, any other offset past the
     # end of a descriptor that has no real size is out of bounds. Otherwise every such offset is taken as a mask.
     masked_offset: int | None = None
-    # Whether waves that store to one LDS address with one instruction are known to store the same value.
+    # Whether waves that store to one LDS address with one instruction are known to store the same value. A wave
+    # then cannot race with the others on the bytes that it stores itself.
     repeats_lds_stores = False
     # Whether waves may load what only another wave uses. Such a load is then no race.
     repeats_loads = False

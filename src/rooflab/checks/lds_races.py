@@ -16,6 +16,8 @@ from rooflab.checks.findings import Doubt
 from rooflab.checks.reporter import Reporter
 from rooflab.checks.waits import Waits
 from rooflab.emulator.accesses import Access
+from rooflab.emulator.code import Code
+from rooflab.emulator.dataflow import Dataflow
 from rooflab.emulator.machine import Batch, Observer, Waves
 from rooflab.emulator.memory import picked
 from rooflab.emulator.registers import TRUE, bitset
@@ -25,26 +27,33 @@ _MOST_PATTERNS = 4096
 
 @dataclass(eq=False)
 class _Pattern:
-    """The bytes that one execution of an instruction touches in one workgroup, as a bit set for each wave."""
+    """The bytes that one execution of an instruction touches in one workgroup, as a bit set for each wave.
+
+    `shared` has those that several waves touch. It is empty if the front end vouches that they store the same values.
+    """
 
     instruction: int
     kind: str
     by_wave: dict[int, int]
     everyone: int
+    shared: int
     cycles: tuple[int, int]
     clashes: dict["_Pattern", bool] = field(default_factory=dict)
 
     def clashes_with(self, earlier: "_Pattern") -> bool:
-        """Whether one wave touches bytes that another writes, and that it does not write itself.
+        """Whether one wave touches bytes that another writes.
 
-        Waves that write the same bytes are judged by their values instead.
+        Waves may store to the same bytes and then read them back. Such stores are judged by their values instead.
         """
         if (found := self.clashes.get(earlier)) is None:
             if self.kind == earlier.kind and (self.kind == "atomic" or self.instruction == earlier.instruction):
                 found = False
             else:
                 user, writer = (earlier, self) if earlier.kind == "read" else (self, earlier)
-                found = any(mine & writer.everyone & ~writer.by_wave.get(n, 0) for n, mine in user.by_wave.items())
+                shared = 0 if earlier.kind == "write" and self.kind != "atomic" else writer.shared
+                found = any(
+                    mine & (writer.everyone & ~writer.by_wave.get(n, 0) | shared) for n, mine in user.by_wave.items()
+                )
             self.clashes[earlier] = found
         return found
 
@@ -69,7 +78,9 @@ class LdsRaces(Observer):
         machine = reporter.machine
         self.machine, self.reporter, self.waits, self.tally = machine, reporter, waits, tally
         self._compares_stores = not reporter.front_end.repeats_lds_stores
-        self._patterns: dict[tuple, _Pattern] = machine.code.memo.setdefault("lds patterns", {})
+        self._patterns: dict[tuple, _Pattern] = machine.code.memo.setdefault(
+            ("lds patterns", self._compares_stores), {}
+        )
 
     def _history(self, batch: Batch) -> _History:
         return batch.notes.get(self) or batch.notes.setdefault(self, _History())
@@ -100,11 +111,8 @@ class LdsRaces(Observer):
 
     def _compare_stores(self, waves: Waves, access: Access, pattern: _Pattern, groups: int, history: _History) -> None:
         """Waves may store to the same bytes only if they store the same values, now or since the last barrier."""
-        shared, seen = 0, 0
-        for mine in pattern.by_wave.values():
-            shared, seen = shared | seen & mine, seen | mine
-        if shared:
-            self._expect_equal(waves, access, groups, shared, access.instruction, None)
+        if pattern.shared:
+            self._expect_equal(waves, access, groups, pattern.shared, access.instruction, None)
         for other, theirs in history.writes.items():
             if theirs & groups and other.kind == "write" and other.everyone & pattern.everyone:
                 shared = 0
@@ -209,9 +217,28 @@ class LdsRaces(Observer):
             cycles = banks.cycles(self.machine.code.architecture, addresses, active, access.size, access.kind != "read")
             if len(self._patterns) == _MOST_PATTERNS:
                 self._patterns.clear()
-            everyone = bitset(touched.any(0)) << max(first, 0)
-            pattern = self._patterns[key] = _Pattern(access.instruction, access.kind, by_wave, everyone, cycles)
+            everyone, shared = 0, 0
+            for mine in by_wave.values():
+                everyone, shared = everyone | mine, shared | everyone & mine
+            kind = "atomic" if access.instruction in _loads_for_swaps(self.machine.code) else access.kind
+            shared *= self._compares_stores
+            pattern = self._patterns[key] = _Pattern(access.instruction, kind, by_wave, everyone, shared, cycles)
         return pattern
+
+
+def _loads_for_swaps(code: Code) -> set[int]:
+    """The LDS loads that give a compare-and-swap its expected value. They count as part of that atomic."""
+    if "loads for swaps" not in code.memo:
+        work = [index for index, each in enumerate(code.instructions) if each.name.startswith("ds_cmpst")]
+        found = set[int]()
+        while work:
+            dataflow, index = Dataflow.of(code), work.pop()
+            uses = dataflow.uses(index)[dataflow.steps[index].unit == "lds" :]  # A swap's first input is its address.
+            writers = {writer for use in uses for writer in dataflow.definitions(use)} - found
+            found |= writers
+            work += [writer for writer in writers if "_mov_" in dataflow.steps[writer].name]
+        code.memo["loads for swaps"] = {index for index in found if code.steps[index].decoded.effect == "load"}
+    return code.memo["loads for swaps"]
 
 
 def _as_mask(bits: int, count: int) -> np.ndarray:
