@@ -81,6 +81,14 @@ DEVICE int (*table[2])(int) = {square, negate};
 
 KERNEL pointers(int* out) { out[INDEX] = table[__builtin_amdgcn_workgroup_id_x()](X); }
 
+DEVICE int tickets;
+
+KERNEL take_ticket(int* out, int atomically) {
+    if (X > 0) return;
+    if (atomically) out[INDEX] = __hip_atomic_fetch_add(&tickets, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+    else out[INDEX] = tickets++;
+}
+
 struct Pair { float* from; float* to; };
 
 KERNEL copy(Pair pair, int stride) {

@@ -151,6 +151,12 @@ def test_a_table_of_functions_is_relocated(card):
     assert (out == [np.arange(40) ** 2, -np.arange(40)]).all()
 
 
+@pytest.mark.parametrize("dry", [False, True])
+@pytest.mark.parametrize(("atomically", "rules"), [(1, []), (0, ["race"])])
+def test_workgroups_race_on_a_device_variable(card, atomically, rules, dry):
+    assert list(errors(card.run("take_ticket", (3,), (1,), np.zeros(3, np.int32), atomically, dry=dry))) == rules
+
+
 def test_a_kernel_has_only_its_own_code_and_parameters(card):
     votes, copy = card.kernel("votes"), card.kernel("copy")
     assert [each.size for each in copy.parameters if not each.kind.startswith("hidden")] == [16, 4]

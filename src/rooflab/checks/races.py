@@ -18,7 +18,7 @@ from rooflab.checks.reporter import Reporter
 from rooflab.checks.uses import writes_reached
 from rooflab.emulator.accesses import VERBS, Access
 from rooflab.emulator.machine import Batch, Observer, Waves
-from rooflab.emulator.memory import Allocation, as_elements, picked
+from rooflab.emulator.memory import ARGUMENTS, HOSTCALL, Allocation, as_elements, picked
 from rooflab.emulator.registers import FALSE, STALE, TRUE, ZERO
 from rooflab.emulator.stops import Stopped
 
@@ -87,7 +87,9 @@ class Races(Observer):
     def access(self, waves: Waves, access: Access) -> None:
         allocation = access.allocation
         self.lds(waves, access)
-        if allocation is None or access.offsets is None or not allocation.slots or waves.registers[STALE] is not ZERO:
+        if allocation is None or access.offsets is None or waves.registers[STALE] is not ZERO:
+            return
+        if allocation.address in (ARGUMENTS, HOSTCALL):
             return
         who = waves.batch.ordinals[waves.groups, None, None] << WAVE_BITS | waves.waves[:, None]
         tags, kinds = who | len(self._events) << 32, self._kinds[allocation]
