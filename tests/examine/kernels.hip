@@ -81,6 +81,8 @@ DEVICE int (*table[2])(int) = {square, negate};
 
 KERNEL pointers(int* out) { out[INDEX] = table[__builtin_amdgcn_workgroup_id_x()](X); }
 
+KERNEL chosen_by_data(int* data) { data[X] = table[data[X]](X); }
+
 DEVICE int tickets;
 
 KERNEL take_ticket(int* out, int atomically) {

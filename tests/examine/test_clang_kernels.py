@@ -157,6 +157,13 @@ def test_workgroups_race_on_a_device_variable(card, atomically, rules, dry):
     assert list(errors(card.run("take_ticket", (3,), (1,), np.zeros(3, np.int32), atomically, dry=dry))) == rules
 
 
+def test_a_dry_run_does_not_pass_a_call_whose_target_it_lacks(card):
+    data = np.arange(40, dtype=np.int32) % 2
+    result = card.run("chosen_by_data", (1,), (40,), data, dry=True)
+    assert not result.errors and "limit" in [each.kind for each in result.observed.unchecked]
+    assert not card.run("chosen_by_data", (1,), (40,), data).errors and data[:4].tolist() == [0, -1, 4, -3]
+
+
 def test_a_kernel_has_only_its_own_code_and_parameters(card):
     votes, copy = card.kernel("votes"), card.kernel("copy")
     assert [each.size for each in copy.parameters if not each.kind.startswith("hidden")] == [16, 4]

@@ -88,6 +88,8 @@ class Guesses(Observer):
     def branch(self, waves: Waves, step: Step) -> Any:
         """The instruction that each wave goes to next."""
         assert step.run
+        if step.name == "s_swappc_b64" and waves.unknown([key for key, _ in step.reads]):
+            self.budget.stop(step.index, "the dry run was stopped at this call, whose target depends on loaded values")
         successors = self._code.kernel.successors(step.index)
         is_known = len(successors) < 2 or not waves.unknown([key for key, _ in step.reads])
         if self._failing and len(successors) == 2 and (self.reporter.doubt or not is_known):
