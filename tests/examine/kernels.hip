@@ -83,6 +83,15 @@ KERNEL pointers(int* out) { out[INDEX] = table[__builtin_amdgcn_workgroup_id_x()
 
 KERNEL chosen_by_data(int* data) { data[X] = table[data[X]](X); }
 
+DEVICE __attribute__((noinline)) void set(int* at) { *at = 1; }
+
+DEVICE __attribute__((noinline)) void clear(int* at) { *at = 0; }
+
+KERNEL either_call(int* out, const int* flag, int set_at, int clear_at) {
+    if (*flag) set(out + set_at);
+    else clear(out + clear_at);
+}
+
 DEVICE int tickets;
 
 KERNEL take_ticket(int* out, int atomically) {

@@ -164,6 +164,12 @@ def test_a_dry_run_does_not_pass_a_call_whose_target_it_lacks(card):
     assert not card.run("chosen_by_data", (1,), (40,), data).errors and data[:4].tolist() == [0, -1, 4, -3]
 
 
+@pytest.mark.parametrize(("indices", "rules"), [((0, 0), []), ((4, 0), ["out-of-bounds"]), ((0, 4), ["out-of-bounds"])])
+def test_a_dry_run_checks_the_calls_on_both_sides_of_an_unknown_branch(card, indices, rules):
+    result = card.run("either_call", (1,), (1,), np.zeros(4, np.int32), np.zeros(1, np.int32), *indices, dry=True)
+    assert not result.errors and [each.rule for each in result.observed.unchecked if each.kind == "possible"] == rules
+
+
 def test_a_kernel_has_only_its_own_code_and_parameters(card):
     votes, copy = card.kernel("votes"), card.kernel("copy")
     assert [each.size for each in copy.parameters if not each.kind.startswith("hidden")] == [16, 4]

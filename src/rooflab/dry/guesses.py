@@ -110,7 +110,7 @@ class Guesses(Observer):
             first, second = region.sides_of_branch(destinations)
             self._sides[step.index] = (first, second), int(region.weight(second) >= region.weight(first))
         self._note(region, "a branch depends on loaded values, and its longer side was counted")
-        side = self._coverage.choose(step.index, *self._sides[step.index], self._dataflow.accesses)
+        side = self._coverage.choose(step.index, *self._sides[step.index], self._dataflow.accesses_and_calls)
         # The loop may end through a flag that the other side sets.
         if region.loop and self._count(waves, step.index) % ASSUMED_ITERATIONS**2 == 0:
             side = 1 - side
@@ -128,7 +128,7 @@ class Guesses(Observer):
             is_other_longer = not region.is_arithmetic and region.weight(off) > region.weight(on)
             self._sides[step.index] = (on, off), int(is_other_longer)
         self._note(region, "a mask depends on loaded values, and every lane was taken to be on")
-        side = self._coverage.choose(step.index, *self._sides[step.index], self._dataflow.accesses)
+        side = self._coverage.choose(step.index, *self._sides[step.index], self._dataflow.accesses_and_calls)
         self._lanes_off |= self._sides[step.index][0][1 - side]
         return side == 0
 

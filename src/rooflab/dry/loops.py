@@ -252,7 +252,7 @@ class Loops(Observer):
                 return None
             self._sampled(visit, "this loop's iterations were skipped, and what they compute is unknown")
         not_run = set(self._flow.instructions_of(visit.loop)).difference(step.index for step in periods.steps)
-        if not not_run.isdisjoint(self._budget.dataflow.accesses) and branches_irregularly(steps, changing):
+        if not_run & self._budget.dataflow.accesses_and_calls and branches_irregularly(steps, changing):
             # An address under such a branch is usually at its extreme when the branch is last taken.
             tail = self._affordable_tail(visit) // periods.length
             if times.max() > tail:

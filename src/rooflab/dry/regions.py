@@ -75,7 +75,7 @@ class Region:
 
     def weight(self, side: Iterable[int]) -> int:
         """About how much work these instructions do."""
-        instructions, accesses = self._code.instructions, self._dataflow.accesses
+        instructions, accesses = self._code.instructions, self._dataflow.accesses_and_calls
         return sum(
             (_ACCESS_INSTRUCTIONS if index in accesses else 1) * _REPEATS ** instructions[index].loop_depth
             for index in side
@@ -108,7 +108,7 @@ class Region:
         """Whether it has no access, matrix instruction or loop, like a rescaling or the cases of a math function."""
         has_matrix = any(self._dataflow.steps[index].unit == "matrix" for index in self.instructions)
         has_loop = not self.instructions.isdisjoint(self._code.flow.loops)
-        return not has_matrix and not has_loop and self.instructions.isdisjoint(self._dataflow.accesses)
+        return not has_matrix and not has_loop and self.instructions.isdisjoint(self._dataflow.accesses_and_calls)
 
     @functools.cached_property
     def writes_lds(self) -> bool:

@@ -31,7 +31,7 @@ class Dataflow:
     """LDS and scratch memory each count as one place: a read of either may come from any write to it."""
 
     def __init__(self, code: Code) -> None:
-        self.flow, self.steps = code.flow, code.all_steps()
+        self.flow, self.steps, self._entry = code.flow, code.all_steps(), code.entry
         self._scratch = {step.index for step in self.steps if step.decoded.is_scratch}
         self.accesses = frozenset(step.index for step in self.steps if step.check and step.index not in self._scratch)
         self._lds_writes = [step.index for step in self.steps if step.writes_lds]
@@ -47,6 +47,13 @@ class Dataflow:
         if "dataflow" not in code.memo:
             code.memo["dataflow"] = cls(code)
         return code.memo["dataflow"]
+
+    @functools.cached_property
+    def accesses_and_calls(self) -> frozenset[int]:
+        """The instructions that may lead to an access. Calls count if any called function makes one."""
+        if self.accesses <= self.flow.reachable([self._entry], None):
+            return self.accesses
+        return self.accesses.union(step.index for step in self.steps if step.name == "s_swappc_b64")
 
     def uses(self, index: int) -> list[Use]:
         return [(index, key) for key, _ in self.steps[index].reads]
