@@ -107,6 +107,12 @@ KERNEL copy(Pair pair, int stride) {
     pair.to[INDEX] = value;  // copy store
 }
 
+KERNEL sum_to_length(const float* row, const int* length, float* out) {
+    float sum = 0;
+    for (int at = 0; at < *length; at++) sum += row[at];
+    out[X] = sum;
+}
+
 KERNEL row_sums(const float* rows, float* out, int length) {
     float sum = 0;
     for (int at = X; at < length; at += 256) sum += rows[(long)__builtin_amdgcn_workgroup_id_x() * length + at];

@@ -196,6 +196,12 @@ def test_the_rules_on_machine_code_run_and_the_others_are_named(card, dry):
     assert "fp32-dot" in result.rules_not_run and "narrow-loads" not in result.rules_not_run
 
 
+def test_a_guess_that_leaves_no_time_is_explained_in_no_front_ends_words(card):
+    result = card.run("sum_to_length", (1,), (1,), np.zeros(999, "f4"), np.zeros(1, "i4"), np.zeros(1, "f4"), dry=True)
+    (note,) = result.prediction.predicted_notes
+    assert note.endswith("no time is predicted; give them in a small buffer that no kernel writes")
+
+
 def test_a_prediction_does_not_depend_on_lines(card):
     rows, out = np.broadcast_to(np.float32(0), (2048, 2**17)), np.broadcast_to(np.float32(0), 2**19)
     results = [

@@ -51,6 +51,8 @@ class FrontEnd:
     fixes: Mapping[str, str] = MappingProxyType(_FIXES)
     # What happens to a launch that needs more LDS or threads than the card has.
     when_too_large = "it compiles, but the launch is refused"
+    # How to make values known to a dry run, when it has had to guess at them.
+    how_to_give_values = "give them in a small buffer that no kernel writes"
 
     # The offset by which the compiler masks a lane of a buffer instruction. If it has one, any other offset past the
     # end of a descriptor that has no real size is out of bounds. Otherwise every such offset is taken as a mask.

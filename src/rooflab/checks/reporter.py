@@ -31,7 +31,7 @@ class Reporter:
         return self.machine.code.instructions[index].place
 
     def workgroup(self, ordinal: Any) -> str:
-        """Such as `workgroup 3` or `program (3, 1)`."""
+        """The workgroup's name in the front end's words, such as `workgroup 3` or `workgroup (3, 1)`."""
         ids = [int(each) for each in self.machine.ids(ordinal)]
         while len(ids) > 1 and self.machine.dispatch.grid[len(ids) - 1] == 1:
             ids.pop()

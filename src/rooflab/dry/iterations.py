@@ -12,7 +12,7 @@ from rooflab.dry.wraps import advance_lost_bits
 from rooflab.emulator.accesses import Access
 from rooflab.emulator.code import Block, Step
 from rooflab.emulator.machine import Waves
-from rooflab.emulator.registers import ALL_BITS, KNOWN, UNKNOWN, ZERO, Subset, bitset, is_program_state, narrowed
+from rooflab.emulator.registers import ALL_BITS, KNOWN, UNKNOWN, ZERO, Subset, bitset, is_kernel_state, narrowed
 
 _HASH_FACTOR = 1_000_003
 
@@ -25,7 +25,7 @@ class Comparison(NamedTuple):
 
 
 class TableRead(NamedTuple):
-    """A load from a tensor whose values are known."""
+    """A load from a buffer whose values are known."""
 
     who: Subset
     access: Access
@@ -106,7 +106,7 @@ class Periods:
         """The known registers that differ between the periods."""
         first, second, last = (each.registers for each in self._starts)
         written = (key for key, value in last.items() if not value is first.get(key) is second.get(key))
-        known = [key for key in written if is_program_state(key) and last.get(~key, KNOWN) is not UNKNOWN]
+        known = [key for key in written if is_kernel_state(key) and last.get(~key, KNOWN) is not UNKNOWN]
         return frozenset(key for key in known if not _are_equal(*self.values(key)))
 
     def growth(self, steps: tuple[Step, ...], changing: frozenset[int], is_steady: bool) -> tuple[Growth, set[int]]:
@@ -115,7 +115,7 @@ class Periods:
         carried, bent, pairs = follow(steps, changing, is_steady)
         growth: Growth = {}
         for keys in [*pairs, *((key,) for key in carried.difference(*pairs))]:
-            is_known = all(is_program_state(key) and last.get(~key, KNOWN) is not UNKNOWN for key in keys)
+            is_known = all(is_kernel_state(key) and last.get(~key, KNOWN) is not UNKNOWN for key in keys)
             if is_known and (changing.intersection(keys) or not is_steady):
                 a, b, c = (_joined(words) for words in zip(*map(self.values, keys), strict=True))
                 is_even = (c - b == b - a).all((1, 2)) | ~self._included

@@ -20,7 +20,7 @@ from rooflab.emulator.registers import (
     VGPR,
     ZERO,
     Subset,
-    is_program_state,
+    is_kernel_state,
     marks_of,
     narrowed,
 )
@@ -126,7 +126,7 @@ def forget_results(
     if before:
         who, old = before
         for key, value in waves.snapshot().items():
-            if not is_program_state(key) or file[~key] is UNKNOWN or key in kept or marks.get(key) is UNKNOWN:
+            if not is_kernel_state(key) or file[~key] is UNKNOWN or key in kept or marks.get(key) is UNKNOWN:
                 continue
             if value is not old.get(key) or old.get(~key, KNOWN) is not file[~key]:
                 old_value, old_marks = (narrowed(old.get(each, ZERO), who, waves.subset) for each in (key, ~key))

@@ -70,7 +70,7 @@ def is_typical(sample: Sample, sizes: Sizes) -> bool:
 
 
 def by_work(sizes: Sizes, count: int) -> Sample:
-    """Programs from the lightest to the heaviest, and the first two and the last of the grid.
+    """Workgroups from the lightest to the heaviest, and the first two and the last of the grid.
 
     Each workgroup's weight is shared between the two chosen ones nearest to it in work, so that the total is right.
     """

@@ -1,4 +1,4 @@
-"""Loops that walk through a tensor whose values are known, such as a block table.
+"""Loops that walk through a buffer whose values are known, such as a block table.
 
 An address grows or falls with the entry that it is computed from, so the largest and the smallest entry are the ones
 that can lead out of bounds. A jump looks at the entries that it would pass, and stops short of those two.

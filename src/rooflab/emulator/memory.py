@@ -47,7 +47,7 @@ class Memory:
         elif self._next + count <= _SLOTS:
             first, self._next = self._next, self._next + count
         else:
-            raise RooflabError(f"kernels can be given at most {_SLOTS:,} live tensors, of 128 TiB in all")
+            raise RooflabError(f"kernels can be given at most {_SLOTS:,} live allocations, of 128 TiB in all")
         allocation = Allocation(slot_address(first + guard), nbytes, data, range(first, first + count))
         self.slots.update(dict.fromkeys(allocation.slots, allocation))
         return allocation

@@ -29,8 +29,8 @@ UNKNOWN = uniform(ALL_BITS)
 TRUE, FALSE = uniform(True, bool), uniform(False, bool)
 
 
-def is_program_state(key: int) -> bool:
-    """Whether this register holds the program's own values."""
+def is_kernel_state(key: int) -> bool:
+    """Whether this register holds the kernel's own values, and not the emulator's bookkeeping."""
     return 0 <= key < LOST and not MODE <= key < VGPR
 
 

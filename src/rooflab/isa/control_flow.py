@@ -1,4 +1,4 @@
-"""A program's control-flow graph: its basic blocks, its loops, and where the paths from a branch meet again."""
+"""A kernel's control-flow graph: its basic blocks, its loops, and where the paths from a branch meet again."""
 
 import bisect
 import functools
@@ -79,7 +79,7 @@ class ControlFlow:
         return self.blocks[max(both or leaving or repeating)][-1]
 
     def post_dominator(self, index: int) -> int | None:
-        """The first block on every path from this instruction's block to the program's end, if there is one."""
+        """The first block on every path from this instruction's block to the kernel's end, if there is one."""
         found = self._post_dominators.get(self.block_at(index).start, _EXIT)
         return None if found == _EXIT else found
 

@@ -53,20 +53,20 @@ def _latency(flow: Traffic, card: Card, c: Constants) -> float:
 
 
 def _cost(step: TimedStep, work: Work, latencies: Sequence[float], c: Constants) -> Cost:
-    kind, access, warps = step.kind, step.access, work.warps
-    on_simd = math.ceil(warps / _SIMDS)
+    kind, access, waves = step.kind, step.access, work.waves
+    on_simd = math.ceil(waves / _SIMDS)
     if kind == "alu":
-        return Cost("vector", "vector", max(step.issues * c.issue, step.amount * on_simd), step.amount * warps / _SIMDS)
+        return Cost("vector", "vector", max(step.issues * c.issue, step.amount * on_simd), step.amount * waves / _SIMDS)
     if kind == "matrix":
         unit = "vector" if step.blocks == step.amount else "matrix"
-        return Cost("matrix", unit, max(c.issue, step.blocks * on_simd), step.amount * warps / _SIMDS)
+        return Cost("matrix", unit, max(c.issue, step.blocks * on_simd), step.amount * waves / _SIMDS)
     if kind == "lds":
-        busy = (step.amount / c.lds_bytes + access.conflict_cycles) * warps
+        busy = (step.amount / c.lds_bytes + access.conflict_cycles) * waves
         return Cost("lds", "lds", c.issue, busy, c.lds_latency)
     if kind in ("load", "store"):
         busy = max(step.amount / c.l1_bytes, access.lines * (c.l1_line if kind == "load" else c.store_line))
         if access.stream is None:
-            return Cost("cache", "l1", c.issue, busy * warps, c.l1_latency)
+            return Cost("cache", "l1", c.issue, busy * waves, c.l1_latency)
         stream = work.streams[access.stream]
         latency = latencies[access.stream] if kind == "load" else c.l2_latency
         held = access.bytes * stream.fetched * latency / c.in_flight_bytes if kind == "load" else 0
@@ -74,9 +74,9 @@ def _cost(step: TimedStep, work: Work, latencies: Sequence[float], c: Constants)
             "spills" if stream.allocation is None else "cache",
             "l1",
             c.issue * step.issues,
-            busy * warps,
+            busy * waves,
             latency,
-            held * warps,
+            held * waves,
         )
     if kind == "argument":
         return Cost("latency", "", c.issue, 0, c.l1_latency if access.stream is None else latencies[access.stream])
@@ -89,7 +89,7 @@ def _demands(work: Work, schedule: Schedule, costs: Sequence[Cost], terms: Colle
     """How long one workgroup keeps each unit of a CU busy. The roofline counts only FLOPs."""
     demands: dict[str, Cycles] = defaultdict(lambda: defaultdict(float))
     for step, count, cost in zip(schedule.steps, schedule.counts, costs, strict=True):
-        if busy := max(cost.busy, cost.held) if "issue" in terms else step.peak * work.warps / _SIMDS:
+        if busy := max(cost.busy, cost.held) if "issue" in terms else step.peak * work.waves / _SIMDS:
             demands[cost.unit][cost.cause, step.place] += busy * count
     return list(demands.values())
 
@@ -157,7 +157,7 @@ def time_schedule(
     parts: list[Cycles] = [
         timeline.alone(schedule, costs) if "waits" in terms else {},
         *_demands(work, schedule, costs, terms),
-        {("launch", _NOWHERE): c.dispatch * work.warps * ("launch" in terms)},
+        {("launch", _NOWHERE): c.dispatch * work.waves * ("launch" in terms)},
     ]
     in_cu = len(parts)
     parts += _transfers(work, flows, card, c, terms)

@@ -25,10 +25,6 @@ _STRAY = "accesses out of bounds are neither counted nor timed, so fixing them m
 # Shares of the work that rest on guesses. Past the second and the third, the narrow and the wide range would not hold
 # if none of that work were done.
 _GUESSED_FOR_A_NOTE, _GUESSED_FOR_WIDER_RANGE, _GUESSED_FOR_NO_TIME = 0.05, 0.25, 0.55
-_HOW_TO_GIVE_VALUES = (
-    "give them in a small integer or boolean tensor that the script makes from real values and no kernel writes, "
-    "such as torch.tensor(lengths).cuda()"
-)
 # These rules' findings are notes where their fix would save less than this share of the launch.
 _NOTES_IF_CHEAP, _CHEAP = ("narrow-loads", "uncoalesced", "bank-conflicts"), 0.01
 
@@ -124,7 +120,7 @@ def predict(work: Work, gpu: Gpu, findings: Sequence[Finding]) -> tuple[Predicti
         ]
     guessed, guess = _weigh_guesses(work, gpu)
     if guessed > _GUESSED_FOR_NO_TIME:
-        notes = (f"{guess}, so no time is predicted; {_HOW_TO_GIVE_VALUES}",)
+        notes = (f"{guess}, so no time is predicted; {work.how_to_give_values}",)
         return Prediction(predicted_notes=notes, work=work), [*findings]
     cold = estimate(work, gpu)
     priced = [_priced(each, _saving(each, work, card, constants, cold.us), cold.us) for each in findings]

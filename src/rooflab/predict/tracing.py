@@ -191,6 +191,7 @@ def work_of(setup: Setup, front_end: FrontEnd, trace: Trace, resident: int, xcds
         resident=resident,
         mean=min(1, total / (work.workgroups * longest)),
         guesses=tuple(trace.guesses),
+        how_to_give_values=front_end.how_to_give_values,
         has_matrix=any(each.unit == "matrix" for each in decoded),
         has_atomics=any(each.unit == "memory" and each.effect == "atomic" for each in decoded),
         source_lines={place: kernel.source(place) for place in {each.place for each in kernel.instructions}},

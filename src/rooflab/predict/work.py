@@ -56,10 +56,11 @@ class Work:
     asked: Mapping[int, float]
     streams: tuple[Stream, ...]
     workgroups: int
-    warps: int
+    waves: int
     resident: int
     mean: float = 1
     guesses: tuple[Guess, ...] = ()
+    how_to_give_values: str = ""  # The front end's advice, for when the guesses leave no time to predict.
     has_matrix: bool = False
     has_atomics: bool = False
     source_lines: Mapping[Place, str] = field(default_factory=dict)

@@ -37,6 +37,10 @@ _ASSERTION = re.compile(r"device assertion failed: '(.*)', in .* at .*:(\d+)", r
 
 class TritonFrontEnd(FrontEnd):
     workgroup, buffer, block_size = "program", "tensor", "num_warps"
+    how_to_give_values = (
+        "give them in a small integer or boolean tensor that the script makes from real values and no kernel writes, "
+        "such as torch.tensor(lengths).cuda()"
+    )
     masked_offset = 2**31
     # A tile that is smaller than its workgroup is given to several waves. All of them load it and put it in LDS, and
     # only the first stores it to global memory.
