@@ -12,7 +12,7 @@ from rooflab.emulator.registers import STALE
 
 # An instruction may add this much to the offset that masks a lane.
 _MASK_SLACK = 2**13
-_SWALLOWED = "the buffer instruction swallows it: a load gives 0 and a store is dropped, until the {} passes 2 GiB"
+_SWALLOWED = "the buffer instruction hides the fault: a load gives 0 and a store is dropped, until the {} passes 2 GiB"
 
 
 class Bounds(Observer):

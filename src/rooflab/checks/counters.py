@@ -48,7 +48,7 @@ class Tally(Observer):
             self._totals[what] += amount.sum() if isinstance(amount, np.ndarray) else amount * len(waves.groups)
 
     def repeat(self, waves: Waves, since: int, times: np.ndarray) -> None:
-        """Counts again what these waves have done since that entry."""
+        """Counts again, `times` times for each workgroup, what these waves have done since entry `since` of the log."""
         entries = [entry for entry in self.log[since:] if entry.who.members & waves.members]
         self.log.append(_Count(waves.subset, _Repeat(entries, times), 0))
 
@@ -83,7 +83,7 @@ class Tally(Observer):
         return _flatten(self.log, np.ones(self.machine.count))
 
     def by_workgroup(self, without: Collection[int] = ()) -> tuple[np.ndarray, np.ndarray]:
-        """The instructions and the bytes of each workgroup of a dry run, without the blocks that start at these."""
+        """Each workgroup's instructions and bytes in a dry run. It leaves out blocks that start in `without`."""
         instructions, moved = np.zeros((2, self.machine.count))
         for (who, what, amount), times in self._entries():
             if not isinstance(what, Block):

@@ -62,8 +62,8 @@ class _Pattern:
 class _History:
     """A batch's accesses since each workgroup's last barrier, each with its workgroups as a bit set.
 
-    The writes in `landing` were still in flight at that barrier, and those in `arriving` are at the next one. `recent`
-    has the last executions of each instruction that writes, for each set of waves.
+    `landing` has the writes that were still in flight at that barrier. `arriving` has those of the waves that have
+    reached the next barrier. `recent` has the last executions of each instruction that writes, for each set of waves.
     """
 
     reads: dict[_Pattern, int] = field(default_factory=dict)

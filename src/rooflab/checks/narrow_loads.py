@@ -14,7 +14,10 @@ _NARROW_BITS = 32
 def weigh_loads(
     kernel: Kernel, loads: Sequence[Load], loaded: Mapping[int, float] | None
 ) -> tuple[int | None, list[Fault]]:
-    """`loaded` has the bytes that a run counted for each instruction. Without any, the innermost loops' loads count."""
+    """The width in bits at which most bytes are loaded, and the faults if that is narrow.
+
+    `loaded` has the bytes that a run counted for each instruction. Without them, the innermost loops' loads are used.
+    """
     weights = {load: loaded.get(load.instruction, 0) for load in loads} if loaded else {}
     if not any(weights.values()):
         depths = {load: kernel.instructions[load.instruction].loop_depth for load in loads}

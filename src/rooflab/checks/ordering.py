@@ -14,8 +14,9 @@ WHO, WAVE_BITS = 2**32 - 1, 5
 class Ordering:
     """An atomic releases its wave's earlier accesses, and those that its workgroup made before its last barrier.
 
-    A later atomic or coherent read of the same address acquires them. `log` takes each such access: its lanes'
-    addresses, tags, whether they release and the times of their last barriers; and whether it acquires.
+    A later atomic or coherent read of the same address acquires them. Each entry of `log` is one such access, and
+    whether it acquires. The access is four arrays by lane: addresses, tags, whether the lane releases, and the time of
+    its last barrier.
     """
 
     def __init__(self) -> None:

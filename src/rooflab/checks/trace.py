@@ -55,11 +55,11 @@ class Guess(NamedTuple):
 
 @dataclass
 class Trace:
-    """What a run gives the time model. `usage` is by instruction, and `blocks` has how many waves executed each.
+    """What a run gives the time model. `usage` is by instruction, and `blocks` has how many waves executed each block.
 
-    The rest is a dry run's. `known_loads` read known values.
-    `path` is the longest sampled wave's, as runs of indices with their repeats. `workgroups`
-    has each sampled one's linear id, how many it stands for, and its waves' instructions.
+    Only a dry run fills the rest. `known_loads` are the loads that read known values. `path` is what the longest
+    sampled wave executed, as runs of instruction indices with their repeats. `workgroups` has, for each sampled
+    workgroup, its linear id, how many workgroups it stands for, and how many instructions its waves executed.
     """
 
     usage: dict[int, Usage] = field(default_factory=lambda: defaultdict(Usage))

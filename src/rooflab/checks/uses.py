@@ -1,4 +1,4 @@
-"""Which writes a loaded value can reach. A wave whose value reaches none of its own writes cannot be in a race."""
+"""Which writes a loaded value can reach. A wave that loads a value and never writes anything from it has no race."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from rooflab.isa.kernel import Kernel
 
 
 def writes_reached(kernel: Kernel, steps: Mapping[int, Step], load: int) -> set[int] | None:
-    """The stores and atomics among `steps` that it affects. None if it goes into a call or scratch, and is lost."""
+    """The stores and atomics that depend on this load. None if its value cannot be followed, into a call or memory."""
     reached: set[int] = set()
     seen: dict[int, frozenset[int]] = {}
     work = [(load + 1, frozenset(key for key, _ in steps[load].writes))]

@@ -18,7 +18,7 @@ _Queues = tuple[tuple[int, ...], ...]
 
 
 class _Passage(NamedTuple):
-    """What a block does to one state of the queues.
+    """The effect of a block on waves that enter it with given operations in flight. `state` numbers what is left.
 
     `in_flight` has, for each LDS access and barrier, how many executions of each write to LDS are unfinished there.
     """

@@ -10,14 +10,14 @@ from rooflab.emulator.dataflow import Dataflow
 from rooflab.emulator.machine import Observer, Waves
 from rooflab.emulator.stops import Stopped
 
-# What a pass executes: every instruction; those that addresses, masks and branches depend on; or of the latter,
-# only those that are the same in every lane. That last costs as much for a workgroup as the others do for a lane.
+# What a pass executes. `all` is every instruction. `addresses` is those that addresses, masks and branches depend on.
+# `scalars` is those of them whose results are the same in every lane, so a whole workgroup costs as little as one lane.
 Scope = Literal["all", "addresses", "scalars"]
 
 # Work is counted in operations on one lane, which take about a nanosecond. Starting a pass or an instruction costs
 # as much as many lanes do, and an access makes several operations on each of its lanes.
 LANES_A_PASS, LANES_A_STEP, _OPERATIONS_AN_ACCESS = 1_000_000, 16_000, 4
-# Turning to other waves copies their registers.
+# Switching to other waves copies their registers.
 _STEPS_A_SWITCH, _OPERATIONS_A_SWITCH = 20, 4
 MOST_WORK = 800_000 * LANES_A_STEP
 

@@ -12,7 +12,8 @@ from rooflab.emulator.machine import Observer, Waves
 from rooflab.emulator.memory import Allocation, picked
 from rooflab.emulator.registers import STALE, ZERO
 
-# Once it has this many addresses, it keeps only the first and the last of each workgroup's store; and then no more.
+# After the first number of addresses, only the first and last lane of each workgroup's store are kept. After the
+# second number, none are.
 _EVERY_LANE, _MOST_ADDRESSES = 2**20, 2**22
 
 

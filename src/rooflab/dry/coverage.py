@@ -23,9 +23,10 @@ class Coverage:
         return side
 
     def plan(self) -> bool:
-        """Makes the next pass take the sides with accesses that none has taken. False if there are none."""
+        """Makes the next pass take the sides that have accesses and that no pass has taken. False if there are none."""
         self._wanted = {side for side, accesses in self._accesses.items() if accesses and side not in self._taken}
         return bool(self._wanted)
 
     def left_out(self) -> list[int]:
+        """The accesses and calls on the sides that no pass took."""
         return sorted({index for side in self._accesses.keys() - self._taken for index in self._accesses[side]})

@@ -67,7 +67,7 @@ class DryPass:
         return self._actions[block]
 
     def _action_of(self, step: Step) -> Action | None:
-        """It is kept for later passes and launches, so it must not refer to this one."""
+        """What to execute for a step. It is cached for later passes and launches, so it must not refer to this pass."""
         dataflow = self.budget.dataflow
         if not self.budget.executes(step):
             return step.check if step.index in dataflow.accesses else None

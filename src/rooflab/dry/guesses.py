@@ -22,13 +22,16 @@ from rooflab.isa.control_flow import ControlFlow, Loop
 ASSUMED_ITERATIONS = 8
 # How many blocks ahead to look for where a side of a branch leads.
 _LOOK_AHEAD = 4
-# For keeping the registers and comparing them afterwards, in operations on one lane.
+# What a guess costs the budget, for saving the registers and comparing them afterwards.
 _WORK_A_GUESS = 300_000
 
 
 @dataclass(eq=False)
 class _OpenGuess:
-    """A guess whose paths have not rejoined for the waves `members`. The waves `who` made it had these `registers`."""
+    """A guess whose paths have not yet rejoined for the waves in `members`.
+
+    `who` are the waves that made the guess, and `registers` is what they held at that time.
+    """
 
     region: Region
     members: int
@@ -38,11 +41,11 @@ class _OpenGuess:
 
 
 class Guesses(Observer):
-    """Steers a pass. It keeps the reporter's `doubt` at that of the guesses which the running waves are in.
+    """Chooses a side wherever a branch or a mask is unknown, and sets the reporter's `doubt` until the paths rejoin.
 
-    The tracking of unknown values fills two sets of instructions. Those in `selective` compare an index with an unknown
-    value, such as a length. Those in `masked_offsets` choose a buffer's offsets by an unknown mask. It also calls
-    `on_comparison` for each comparison of known values.
+    `unknowns.py` fills two sets of instructions. Those in `selective` compare an index with an unknown value, such as a
+    length. Those in `masked_offsets` choose a buffer's offsets by an unknown mask. It also calls `on_comparison` for
+    each comparison of known values.
     """
 
     def __init__(self, budget: Budget, coverage: Coverage) -> None:
@@ -140,7 +143,7 @@ class Guesses(Observer):
                 self._guarded.add(index)
 
     def doubt_the_rest(self, waves: Waves) -> None:
-        """For waves whose registers have been guessed at: nothing that they do from here on is certain."""
+        """Marks every later fault of these waves as uncertain, since a jump has had to estimate their registers."""
         self._doubted |= waves.members
         self._update_doubt(waves)
 

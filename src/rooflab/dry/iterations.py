@@ -1,4 +1,7 @@
-"""The record of a loop's last iterations, and what it shows: how registers grow, and when a comparison will change."""
+"""The record of a loop's last iterations, and what it shows: how registers grow, and when a comparison will change.
+
+`loops.py` defines periods and jumps.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -33,9 +36,10 @@ class TableRead(NamedTuple):
 
 @dataclass
 class Iteration:
-    """The registers at a loop's header, where the tally stood, and what the waves did until they came back.
+    """One iteration: the `registers` at the loop's header, and what the waves `who` did until they came back to it.
 
-    `path` has the blocks that ran, and the lengths of the jumps in inner loops.
+    `tallied` is the length of the tally's log at the header. `path` has the blocks that ran, and for each jump in an
+    inner loop, how far it went.
     """
 
     who: Subset
@@ -51,10 +55,10 @@ Growth = dict[tuple[int, ...], tuple[np.ndarray, np.ndarray] | None]
 
 
 class Periods:
-    """The last two periods of `length` iterations each, as the waves that are still in the loop ran them.
+    """The last two periods of `length` iterations each, for the waves that are still in the loop.
 
-    With `only_usual`, it is about the workgroups that took the commonest path in both, if those are at least half.
-    The others, such as those in their last iteration, cannot jump.
+    With `only_usual`, workgroups that left the commonest path, such as those in their last iteration, are ignored and
+    make no jump. None is ignored if fewer than half took that path.
     """
 
     def __init__(self, waves: Waves, history: Sequence[Iteration], length: int, only_usual: bool) -> None:
@@ -77,12 +81,12 @@ class Periods:
         self.are_alike = paths[0] == paths[1] and len(self._comparisons[0]) == len(self._comparisons[1])
 
     def steady_for(self, ignored: Collection[int]) -> np.ndarray:
-        """For each workgroup, how many more periods all comparisons but these will give the same results in."""
+        """For each workgroup, the number of further periods in which no comparison changes, but for those `ignored`."""
         pairs = zip(*self._comparisons, strict=True) if self.are_alike else ()
         return self._soonest([(a, b) for a, b in pairs if b.instruction not in ignored])
 
     def left_by(self, deciding: Collection[int]) -> np.ndarray:
-        """For each workgroup, how many more periods the last results of these comparisons will hold."""
+        """For each workgroup, the number of further periods until one of the `deciding` comparisons changes."""
         earlier, later = ({each.instruction: each for each in half} for half in self._comparisons)
         return self._soonest([(earlier[n], later[n]) for n in deciding if n in earlier and n in later])
 
@@ -110,7 +114,7 @@ class Periods:
         return frozenset(key for key in known if not _are_equal(*self.values(key)))
 
     def growth(self, steps: tuple[Step, ...], changing: frozenset[int], is_steady: bool) -> tuple[Growth, set[int]]:
-        """Of the known registers that a period carries, and those among them whose instructions are not linear."""
+        """What a period adds to each known register that it carries, and the registers that are not linear."""
         last = self._starts[-1].registers
         carried, bent, pairs = follow(steps, changing, is_steady)
         growth: Growth = {}
@@ -139,7 +143,7 @@ def advance(waves: Waves, growth: Growth, lost: Collection[int], times: np.ndarr
 
 
 def _on_the_usual_path(waves: Waves, halves: Sequence[Sequence[Iteration]]) -> np.ndarray:
-    """For each workgroup, whether it is among those; or true for all, if they are fewer than half."""
+    """For each workgroup, whether it took the commonest path in both periods. True for all, if under half did."""
     hashes, numbers = np.zeros((2, waves.batch.shape[0]), np.int64), dict[Block | bytes, int]()
     for row, half in zip(hashes, halves, strict=True):
         for who, what in (entry for each in half for entry in each.path):
@@ -160,7 +164,11 @@ def _joined(words: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _periods_before_change(earlier: Comparison, later: Comparison, who: Subset) -> np.ndarray:
-    """For each workgroup: one fewer than could be skipped, so that the iterations around the change really run."""
+    """For each workgroup, how many periods to skip before this comparison changes its result.
+
+    The difference of its two sides is extrapolated to where it crosses zero. The count is one fewer than could be
+    skipped, so that the iterations on both sides of the change really run.
+    """
     if earlier.first is later.first and earlier.second is later.second:
         return np.full(1, math.inf)
     before, difference = (

@@ -13,7 +13,10 @@ _WORKGROUPS = 4096
 
 
 def length_of(emulated: Machine, front_end: FrontEnd, with_values: bool) -> Length | None:
-    """With values, it reads the memory that the launch has not written so far. None if the count takes too long."""
+    """Counts a launch that is being emulated. None if the count takes too long.
+
+    If `with_values`, memory that the launch has not written so far is known to the count. Otherwise all is unknown.
+    """
     setup, flow = emulated.setup, emulated.code.flow
     dry = DryPass(setup, front_end, next(sampling.spread(emulated.count, _WORKGROUPS)), "scalars", allowed=BUDGET / 2)
     machine, tally, unknown = dry.machine, dry.tally, emulated.written if with_values else setup.memory.slots.values()

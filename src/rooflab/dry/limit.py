@@ -15,19 +15,21 @@ from rooflab.emulator.machine import Observer, Waves
 from rooflab.emulator.stops import Stopped
 from rooflab.isa.control_flow import ControlFlow
 
-# Of all the waves of a launch, which takes some tens of minutes; and of one wave, which takes several minutes.
+# The limits on instructions: for a whole launch (tens of minutes to emulate), and for one wave (several minutes).
 MOST_INSTRUCTIONS, MOST_IN_A_WAVE = 2e9, 3e7
-# Work is counted in simple instructions of a few waves, which take about 8 µs. This many lanes double that.
+# The unit of work is a simple instruction on a few waves, which takes about 8 µs. On this many lanes it takes double.
 _LANES_A_STEP = 8192
+# A launch is counted after the first amount of work, and stopped after the second amount without progress.
 COUNT_AFTER, MOST_IDLE_WORK = 200_000, 1_500_000
 # A launch is counted before it starts if its waves would execute this many instructions even with no loop.
 _COUNT_FIRST_ABOVE = MOST_INSTRUCTIONS / 100
 
 
 class Length(NamedTuple):
-    """What a dry run counted: all waves' instructions and the longest wave's, without those that follow a guess.
+    """A dry run's count of instructions: the `total` of all waves, and those of the `longest` wave.
 
-    `longest_guessed` includes them. `branch` is one of the loop with the most iterations.
+    Both leave out instructions that run only under a guess; `longest_guessed` includes them. `branch` is the index of a
+    branch of the loop that has the most iterations.
     """
 
     total: float
@@ -49,7 +51,7 @@ class LoopWatch:
             self._begun[block.start] = now
 
     def longest(self, block: Block, since: float) -> int:
-        """The last branch of the outermost loop that has repeated `since` then, or else the block's start."""
+        """The last branch of the outermost loop that has repeated after the time `since`, or else the block's start."""
         latest = max(self._begun, key=self._begun.__getitem__, default=block.start)
         loops = self._flow.loops_around(block.start) or self._flow.loops_around(latest)
         repeating = [loop for loop in loops if self._begun.get(loop.header, 0) > since]
@@ -88,7 +90,7 @@ class Limit(Observer):
             self._judge(self._count(True))
         if self._unforeseen > MOST_IDLE_WORK:
             index = self._watch.longest(block, self._spent - MOST_IDLE_WORK / 2)
-            self._stop(index, "this loop was stopped: it went on for long, and reached no new address")
+            self._stop(index, "this loop was stopped: it ran for a long time without reaching a new address")
 
     def access(self, waves: Waves, access: Access) -> None:
         assert access.offsets is not None

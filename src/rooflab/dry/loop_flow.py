@@ -1,4 +1,9 @@
-"""How values flow through the iterations of a loop: which it carries, which grow evenly, and which it loads."""
+"""How values flow through the iterations of a loop: which it carries, which grow evenly, and which it loads.
+
+The functions take the `steps` that ran in one period, which `loops.py` defines. A register is *carried* if the period
+reads it before it writes it. It is *bent* if it comes from a changing value by an instruction that is not linear, such
+as a remainder, so that its future values cannot be extrapolated.
+"""
 
 import functools
 import re
@@ -10,7 +15,7 @@ from rooflab.emulator.dataflow import Dataflow, is_conditional, writes_exec
 from rooflab.emulator.registers import EXEC, SCRATCH, VGPR
 from rooflab.isa.control_flow import Loop
 
-# Where values pass through them, all of LDS counts as one register, and so does scratch memory.
+# To follow values through memory, all of LDS is treated as one register, and all of scratch as another.
 _LDS, _SCRATCH = -1, -2
 # A loaded value that has not been replaced after this many periods is one that the loop accumulates.
 _REFRESHING_PERIODS = 4
@@ -28,7 +33,7 @@ def steers(step: Step) -> bool:
 def sources(
     steps: Sequence[Step], is_wanted: Callable[[Step], bool], past_comparisons: bool = True
 ) -> tuple[set[int], list[Step]]:
-    """The registers before `steps` from which the wanted ones' inputs come, and the steps on the way."""
+    """A backward slice from the steps that are wanted: the registers that it needs at the start, and its steps."""
     needed, found = set[int](), []
     for step in reversed(steps):
         written = {key for key, _ in step.writes}
@@ -42,14 +47,14 @@ def sources(
 
 
 def written_irregularly(dataflow: Dataflow, loop: Loop, ran: Collection[int]) -> set[int]:
-    """The registers that a loop writes in an inner loop, or in instructions that are not among those that `ran`."""
+    """The registers that a loop writes in an inner loop, or by an instruction that is not in `ran`."""
     flow = dataflow.flow
     irregular = (index for index in flow.instructions_of(loop) if index not in ran or flow.loop_at(index) is not loop)
     return {key for index in irregular for key, _ in dataflow.steps[index].writes}
 
 
 def branches_irregularly(steps: Sequence[Step], changing: Collection[int]) -> bool:
-    """Whether a branch tests a value that does not grow evenly, such as `i % 100`. A period cannot foresee its way."""
+    """Whether a branch tests a value that does not grow evenly, such as `i % 100`, so that it cannot be foreseen."""
     varying, bent = set(changing), set[int]()
     for step in steps:
         reads, written = {key for key, _ in step.reads} - {EXEC, EXEC + 1}, {key for key, _ in step.writes}
@@ -63,27 +68,32 @@ def branches_irregularly(steps: Sequence[Step], changing: Collection[int]) -> bo
 
 
 class Loaded(NamedTuple):
-    """What a period does with the known values that it loads from changing addresses. None of them grows evenly.
+    """What a period does with known values that it loads from changing addresses, such as a block table's entries.
 
-    `walks` are the loads that step through a table. Of the registers that hold such values at the header, the
-    `prefetched` are replaced within a few iterations, and the `accumulated` never. They `decide_work` if a mask or a
-    branch may follow from them, or if an address follows from more than one walk shows.
+    Such values do not grow evenly, so a jump cannot extrapolate them.
     """
 
+    # The loads that step through a table, and whose values addresses depend on.
     walks: frozenset[int] = frozenset()
+    # The comparisons that read such values.
     comparisons: frozenset[int] = frozenset()
+    # The carried registers that hold such values: those that are replaced within a few iterations, and those that
+    # depend on all earlier ones.
     prefetched: frozenset[int] = frozenset()
     accumulated: frozenset[int] = frozenset()
+    # Whether a mask or a branch depends on such values, or an address does in a way other than through a walk.
     decide_work: bool = False
+    # Whether such values wait in registers or LDS for a later iteration. They are then stale just after a jump.
     is_pipelined: bool = False
 
 
 def _spread(
     steps: Sequence[Step], holding: set[int], periods: int, known: Collection[int] = (), origins: Collection[int] = ()
 ) -> set[int]:
-    """The steps that read a value of `holding`, or one that the `origins` load. It leaves `holding` as the periods do.
+    """Follows tainted values forward through some `periods`, and returns the indices of the steps that read one.
 
-    A value passes from an address to what is loaded from it only in the loads whose values are `known`.
+    The registers in `holding` are tainted at the start, and that set is updated in place. The results of the loads in
+    `origins` are always tainted. Another load passes a taint from its address to its result only if it is in `known`.
     """
     reached = set()
     for step in list(steps) * periods:
@@ -105,7 +115,7 @@ def _spread(
 
 
 def recurrent(steps: Sequence[Step], keys: Collection[int], known: Collection[int]) -> set[int]:
-    """Those of these registers whose values still depend on one of them after a few periods."""
+    """Those of these registers that still depend on one of them after a few periods, as a running sum does."""
     _spread(steps, lasting := set(keys), _REFRESHING_PERIODS, known)
     return lasting.intersection(keys)
 
@@ -114,7 +124,7 @@ def recurrent(steps: Sequence[Step], keys: Collection[int], known: Collection[in
 def loaded_values(
     steps: tuple[Step, ...], changing: frozenset[int], reads: frozenset[int], loop: Loop, dataflow: Dataflow
 ) -> Loaded:
-    """`reads` are a period's loads of known values, and `changing` the registers that differ between periods."""
+    """`reads` has the indices of the period's loads of known values, and `changing` the registers that it changes."""
     loads = reads and reads & _spread(steps, set(changing), 1, reads)
     if not loads:
         return Loaded()
@@ -154,12 +164,14 @@ def _carried(steps: Sequence[Step]) -> set[int]:
 def follow(
     steps: tuple[Step, ...], changing: frozenset[int], is_steady: bool
 ) -> tuple[set[int], set[int], list[tuple[int, ...]]]:
-    """The registers that a period reads before it writes them, those that are not linear, and the 64-bit pairs.
+    """The registers that a period carries, those that are bent, and the carried pairs that hold one 64-bit value.
 
-    If it `is_steady`, its comparisons give the same result each time.
+    With `is_steady`, each comparison is taken to give the same result in every period.
     """
     carried, varying, bent = _carried(steps), set(changing), set[int]()
-    halves: dict[int, tuple[int, int]] = {}  # a register's 64-bit value, by the step that began it, and which half
+    # For a register that is part of a 64-bit value: the step that began the value, and the register's role in it. That
+    # is 0 for the low word, 1 for the high word, and 2 for the carry between them.
+    halves: dict[int, tuple[int, int]] = {}
     for n, step in enumerate(steps):
         linear, roles = bool(_LINEAR.fullmatch(step.name)) and (is_steady or not step.compared), {}
         flows = [({key for key, _ in reads}, [key for key, _ in writes]) for reads, writes in step.flows]

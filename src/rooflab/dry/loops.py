@@ -1,8 +1,12 @@
 """Lets a dry run skip the middle of a long loop, so that its cost does not grow with the inputs.
 
-When the registers that a loop carries grow by the same amount in two periods of a few iterations, and the same
-instructions ran in both, the loop will go on so until one of its comparisons changes. Each workgroup jumps to just
-before that. Where comparisons change all the time, as when a persistent kernel divides up its tiles, it samples.
+A *period* is one iteration or a few, after which the loop's behaviour repeats. Suppose that two periods in a row ran
+the same instructions, and added the same amount to each register that the loop carries. The loop will then go on in
+that way until one of its comparisons changes its result. So each workgroup makes a *jump*: its registers are advanced
+to just before that change, and the skipped iterations are counted as copies of the last period.
+
+Where comparisons change all the time, as when a persistent kernel divides up its tiles, no jump is exact. The loop is
+then *sampled*: it runs a few iterations at several points along its way.
 """
 
 import math
@@ -35,23 +39,27 @@ from rooflab.emulator.machine import Observer, Waves
 from rooflab.emulator.registers import STALE, ZERO, collapse
 from rooflab.isa.control_flow import Loop
 
-# A pass that executes everything runs short launches whole.
+# A pass with every check makes no jump until it has executed this many instructions, so short launches run whole.
 _SKIP_AFTER = 3000
-# Several iterations to a period let the index of a double or triple buffer come round.
+# The iterations in a period. It takes several for the index of a double or triple buffer to repeat.
 _PERIODS = (1, 2, 3, 4, 6, 12)
-# After this many instructions in one loop it is sampled, and after the second number its registers are guessed at.
+# A loop is sampled after the first number of instructions. After the second, a jump is made even if it leaves
+# registers that addresses depend on unknown or estimated.
 _SAMPLE_AFTER, _GUESS_AFTER = 8000, 30_000
-# A loop whose work follows known values is run whole if that takes less work than this, and than half of what is left.
+# Where loaded values decide what a loop does, it is run whole if that costs less than this, and less than half of the
+# remaining budget.
 _WHOLE_IF_LOADED = 250_000 * LANES_A_STEP
-# A loop with a branch that is taken only now and then spends this much on its last iterations.
+# If a loop has a branch that is rarely taken, this much work goes into running its last iterations.
 _TAIL_WORK = 150_000 * LANES_A_STEP
+# A sampled loop is crossed in this many jumps, or in the second number if loaded values decide what it does.
 _JUMPS, _JUMPS_IF_LOADED = 4, 16
 
 
 class _Jump(NamedTuple):
-    """Skips `times` periods in each workgroup of the batch. The registers in `lost` are unknown afterwards.
+    """Skips `times` periods, a number for each workgroup of the batch. A period has `period` iterations.
 
-    Unless it `is_exact`, half the skipped iterations are counted as copies of the last that ran, and half of the next.
+    The registers in `lost` are unknown afterwards. A jump that samples is not exact: half of its skipped iterations are
+    counted as copies of the one before the jump, and half as copies of the one after it.
     """
 
     period: int
@@ -63,35 +71,30 @@ class _Jump(NamedTuple):
 
 @dataclass(eq=False)
 class _Visit:
-    """One execution of a loop by some waves.
-
-    `done` has each workgroup's iterations, and `arrivals` counts those that ran. `began` is the pass's count of
-    instructions when the loop was first `watched`, and `spent_before` its work before the loop. A workgroup makes no
-    jump until it has done its `hold`. Skipped iterations that are `owed` are counted as copies of the next one that
-    runs.
-    """
+    """One execution of a loop by some waves, from their entry to their exit."""
 
     loop: Loop
     members: int
     group_members: int
-    done: np.ndarray
-    hold: np.ndarray
-    spent_before: int
-    arrivals: int = 0
-    began: int = 0
-    watched: int = 0
+    done: np.ndarray  # each workgroup's iterations so far, skipped ones included
+    hold: np.ndarray  # the iteration before which each workgroup may not jump
+    spent_before: int  # the pass's work before the loop
+    arrivals: int = 0  # the iterations that really ran
+    began: int = 0  # the pass's count of instructions when a jump was first considered
+    watched: int = 0  # the iterations since the search for a period last started
     tail: int = 0  # iterations that must run before the next jump
-    owed: np.ndarray | None = None
+    owed: np.ndarray | None = None  # skipped iterations, to be counted as copies of the next one that runs
     history: deque[Iteration] = field(default_factory=lambda: deque(maxlen=2 * _PERIODS[-1] + 1))
     tables: Tables = field(default_factory=Tables)
-    # Jumps that these waves must copy, by iteration. Other waves of their workgroups made them, one barrier ahead.
+    # By iteration: jumps that other waves of these workgroups have made. These waves must make the same ones, so that
+    # all meet at the same barriers.
     to_copy: dict[int, _Jump] = field(default_factory=dict)
 
 
 class Loops(Observer):
-    """It follows a pass by an observer's events, but unlike a check it changes registers, to skip iterations.
+    """Watches a pass's loops and makes the jumps. It is an Observer, but unlike a check it changes registers.
 
-    `endless` is the branch of a loop that is certain never to end.
+    Once a loop is certain never to end, `endless` is the index of its branch.
     """
 
     def __init__(self, guesses: Guesses, tally: Tally, keeps_lost_bits: bool) -> None:
@@ -100,7 +103,8 @@ class Loops(Observer):
         self.endless: int | None = None
         self._visits: list[_Visit] = []
         self._skip_after = _SKIP_AFTER if self._budget.scope == "all" else 0
-        # A jump could pass over all the offsets that have wrapped to negative. One that at most doubles them cannot.
+        # A long jump could skip every iteration whose 32-bit offset has wrapped to negative. So where buffers are large
+        # enough for that, a jump may at most double the iterations done.
         self._may_wrap = any(allocation and allocation.nbytes >= 2**31 for _, allocation in self._machine.pointers)
         self._stale_loop: int | None = None
 
@@ -176,7 +180,7 @@ class Loops(Observer):
         return Iteration(waves.subset, waves.snapshot(), len(self._tally.log))
 
     def _try_to_jump(self, waves: Waves, visit: _Visit) -> _Jump | None:
-        """Tries each length of period as soon as it has been watched twice."""
+        """Tries each length of period once two such periods have been watched. A loop that drags on is sampled."""
         visit.began, visit.watched = visit.began or self._budget.executed, visit.watched + 1
         length, jump = (visit.watched - 1) / 2, None
         is_long = (
@@ -206,12 +210,13 @@ class Loops(Observer):
         return int(work * visit.arrivals / self._spent_in(visit))
 
     def _steps(self, periods: Periods) -> tuple[Step, ...]:
+        """The last period's steps that matter in this pass. It charges the budget for their analysis."""
         steps = tuple(step for step in periods.steps if self._budget.executes(step) or step.check or not step.writes)
         self._budget.on_steps += LANES_A_STEP * len(steps)  # Examining them takes about as long as executing them.
         return steps
 
     def _needed(self, steps: tuple[Step, ...], loaded: Loaded) -> set[int]:
-        """The registers that addresses and branches come from. Loaded data that only passes through LDS is not one."""
+        """The registers that addresses and branches depend on, without loaded data that is only stored to LDS."""
         needed = sources(steps * 2, steers)[0]
         if loaded.accumulated:
             addressing = [step for step in steps if step.index in self._budget.dataflow.addressing or step.check]
@@ -219,7 +224,10 @@ class Loops(Observer):
         return needed
 
     def _skip(self, visit: _Visit, periods: Periods) -> _Jump | None:
-        """The jump over the periods that will be like the last, which may be none. None if it has another period."""
+        """An exact jump over the coming periods that will behave like the last one. It may skip 0 of them.
+
+        None means that this length of period does not fit the loop, so a longer one should be tried.
+        """
         if not periods.are_alike:
             return None
         steps, changing = self._steps(periods), periods.changing()
@@ -239,7 +247,8 @@ class Loops(Observer):
         uneven = {key for keys, grown in growth.items() for key in keys if grown is None or key in bent}
         uneven -= loaded.prefetched
         if uneven and (loaded.walks or periods.length == _PERIODS[-1]):
-            # What is computed afresh from the others, only ahead of its use, recovers as a prefetched value does.
+            # A register that is recomputed from others a few iterations before its use is right again soon after a
+            # jump. So it is treated like a prefetched value.
             ahead = uneven - recurrent(steps, uneven, periods.known_loads)
             loaded = loaded._replace(
                 prefetched=loaded.prefetched | ahead, is_pipelined=loaded.is_pipelined or bool(ahead)
@@ -262,7 +271,7 @@ class Loops(Observer):
         return _Jump(periods.length, self._limited(visit, periods, loaded, times, most), True, lost, loaded)
 
     def _sample(self, visit: _Visit, periods: Periods) -> _Jump | None:
-        """A jump over part of the way to the loop's end."""
+        """An inexact jump over part of the remaining iterations, or None if it would make addresses unknown."""
         steps, changing, done = self._steps(periods), periods.changing(), visit.done[periods.waves.groups]
         loaded = loaded_values(steps, changing, periods.known_loads, visit.loop, self._budget.dataflow)
 
@@ -294,7 +303,10 @@ class Loops(Observer):
     def _limited(
         self, visit: _Visit, periods: Periods, loaded: Loaded, free: np.ndarray, most: np.ndarray
     ) -> np.ndarray:
-        """How many of its `free` periods each workgroup of the batch skips: `most`, but none that must be checked."""
+        """How many periods each workgroup of the batch skips, of the `free` ones that it could, and at most `most`.
+
+        A jump ends early enough to run the iterations that load a table's largest and smallest entries.
+        """
         groups, length = periods.waves.groups, periods.length
         ahead, times = np.zeros((2, len(visit.done)), np.int64)
         # Entries that were loaded ahead are stale after a jump, and must be fresh again where it matters.
@@ -333,7 +345,7 @@ class Loops(Observer):
         self._reporter.leave_unchecked(self._flow.last_branch(visit.loop), "sampled", reason)
 
     def _stop_if_endless(self, visit: _Visit, periods: Periods, steps: tuple[Step, ...]) -> None:
-        """A loop never ends if its branches depend only on known registers, which a period has left as they were."""
+        """Stops the pass if the loop's branches depend only on known registers, and a period changed none of them."""
         needed, deciding = sources(steps * 2, lambda step: is_conditional(step) and step.name != "s_cbranch_execz")
         if any(step.unit != "scalar" or "exec" in step.name for step in deciding):
             needed, deciding = sources(steps * 2, lambda step: is_conditional(step) or writes_exec(step))

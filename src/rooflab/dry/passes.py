@@ -15,7 +15,7 @@ from rooflab.dry.wraps import WrapEvidence, may_wrap_inside
 from rooflab.emulator.machine import Setup
 from rooflab.emulator.memory import SLOT_BITS
 
-# Each takes the other side of the guesses at one more level of nesting.
+# Each further pass takes the other side of the guesses, at one more level of nesting.
 _MOST_OTHER_PASSES = 3
 
 
@@ -52,7 +52,9 @@ def dry_run(setup: Setup, front_end: FrontEnd) -> Execution:
         pairs.findings.forget("limit")
         findings.include(pairs.findings)
     for index in coverage.left_out():
-        reporter.leave_unchecked(index, "unknown", "it runs only for other loaded values than those that were guessed")
+        reporter.leave_unchecked(
+            index, "unknown", "it is on a side of a branch on loaded values that the dry run did not take"
+        )
     findings.include(surveyed.findings)
     if wraps:
         wraps.report(reporter)

@@ -7,16 +7,18 @@ from rooflab.dry.rejoining import same_on_every_path
 from rooflab.emulator.code import Code
 from rooflab.emulator.dataflow import Dataflow, is_conditional, restores_exec
 
-# For telling which side of a branch does more: what an access counts as, and how often a loop is taken to repeat.
+# To estimate which side of a branch does more work: the instructions that one access counts as, and the iterations
+# that a loop is assumed to make.
 _ACCESS_INSTRUCTIONS, _REPEATS = 16, 8
-# A kernel may have thousands of masks, so each is followed back only this far.
+# A kernel may have thousands of masks, so each is traced back through at most this many instructions.
 _MOST_SOURCES = 200
 
 
 class Region:
-    """`end` is the instruction at which the paths have rejoined, or None if they never do.
+    """The `instructions` that the branch or the write of EXEC at `index` controls.
 
-    `loop` is the loop that it can end, if any.
+    `end` is the instruction at which the paths have rejoined, or None if they never do. If the region includes its own
+    branch or mask, that decides whether a loop repeats, and `loop` is that loop.
     """
 
     def __init__(self, code: Code, index: int) -> None:
@@ -44,7 +46,11 @@ class Region:
         return self._dataflow.sources(self._dataflow.uses(index), past_loads=False, most=_MOST_SOURCES)
 
     def _end_of_branch(self) -> int | None:
-        """The compiler often joins both sides and at once parts them again by a flag. The region goes on past that."""
+        """The branch's post-dominator, or a later one.
+
+        The compiler often joins both sides, and at once branches again on a flag that they set. The region includes
+        that second branch.
+        """
         flow, steps = self._code.flow, self._dataflow.steps
         end = flow.post_dominator(self.index)
         while end is not None:
@@ -57,7 +63,11 @@ class Region:
         return end
 
     def sides_of_branch(self, destinations: Sequence[int]) -> tuple[frozenset[int], frozenset[int]]:
-        """What runs from each destination. A side may seem to lead into the other, past a flag that it has cleared."""
+        """The instructions that run from each of the two destinations.
+
+        In the graph, one side may lead into the other through a test of a flag that never lets it. The second side's
+        instructions are then removed from the first.
+        """
         first, second = (frozenset(self._code.flow.reachable([each], self.end)) for each in destinations)
         if self.loop:
             return first, second
@@ -66,7 +76,7 @@ class Region:
         return first, second - first if destinations[0] in second else second
 
     def sides_of_mask(self) -> tuple[frozenset[int], frozenset[int]]:
-        """What the lanes run that the mask turns on, and what the others run."""
+        """The instructions of the `if` side, which the mask's lanes run, and those of the `else` side."""
         switch = next(iter(self._dataflow.exec_writes_after(self.index)), None)
         if switch is None or restores_exec(self._dataflow.steps[switch]):
             return self.instructions, frozenset()
@@ -88,19 +98,19 @@ class Region:
 
     @functools.cached_property
     def retries(self) -> bool:
-        """Whether this is the compare-and-swap loop that stands for an atomic which the card lacks."""
+        """Whether this is a compare-and-swap loop that the compiler wrote in place of an atomic that the card lacks."""
         loads = self.loads.intersection(self._code.word_atomics)
         return any("_load_" in self._dataflow.steps[index].name for index in loads)
 
     @functools.cached_property
     def only_waits(self) -> bool:
-        """Whether all that it does is to poll, so that its iterations are no work of the kernel's."""
+        """Whether all its accesses poll, as a spin lock's do. Its iterations then do not count as work."""
         accesses = self.instructions & self._dataflow.accesses
         return self.polls and bool(accesses) and all(self._dataflow.steps[index].coherent for index in accesses)
 
     @functools.cached_property
     def steers(self) -> bool:
-        """Whether it has a branch or a mask, or computes what one depends on."""
+        """Whether it has a branch or a mask of its own, or computes a value that one depends on."""
         return not self.instructions.isdisjoint(self._dataflow.steering)
 
     @functools.cached_property
@@ -116,12 +126,12 @@ class Region:
 
     @functools.cached_property
     def same_either_way(self) -> frozenset[int]:
-        """The registers that do not depend on a branch, though it writes them."""
+        """The registers that it writes, but that end with the same value whichever side runs."""
         return same_on_every_path(self._code, self.instructions, self.index, self.end if self.is_branch else None)
 
     @functools.cached_property
     def loads(self) -> set[int]:
-        """Those that the condition comes from."""
+        """The loads and atomics that the condition comes from."""
         return self.sources & self._dataflow.accesses
 
     @functools.cached_property

@@ -114,9 +114,10 @@ def _written(code: Code, instructions: frozenset[int]) -> dict[int, list[int] | 
 def forget_results(
     waves: Waves, before: tuple[Subset, Mapping[int, np.ndarray]] | None, not_run: frozenset[int], same: Collection[int]
 ) -> None:
-    """Marks as unknown what has changed since `before` the guess, and what the instructions `not_run` would change.
+    """Marks registers as unknown once a guess has rejoined.
 
-    The registers that are the `same` either way are left alone.
+    They are those that changed since `before` the guess, and those that the instructions in `not_run` would have
+    written. The registers in `same` have one value on both sides, and stay known.
     """
     file, kept = waves.registers, {*same, EXEC, EXEC + 1}
     marks = {

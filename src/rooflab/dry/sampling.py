@@ -62,7 +62,7 @@ def spread(count: int, size: int) -> Iterator[np.ndarray]:
 
 
 def is_typical(sample: Sample, sizes: Sizes) -> bool:
-    """Whether the sample, whose workgroups must be among these, gives their mean work and has the longest."""
+    """Whether the sample has about the mean work of `sizes`, and its longest workgroup. `sizes` must cover it."""
     rows = np.searchsorted(sizes.ids, sample.ids)
     pairs = [(np.average(each[rows], weights=sample.weights), each.mean()) for each in sizes[1:]]
     pairs.append((sizes.instructions[rows].max(), sizes.instructions.max()))

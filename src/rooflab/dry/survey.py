@@ -1,8 +1,8 @@
 """Checks the addresses of as many workgroups as a budget allows, by executing only what addresses depend on.
 
-Where that is not all of them, each workgroup's scalar instructions still run, which costs far less. They show how long
-each workgroup is, and which workgroups give the largest and the smallest values to the lanes. Those are then checked
-too.
+If the budget does not cover the whole grid, a far cheaper pass runs only the scalar instructions. It shows how much
+work each workgroup does, and which workgroups pass the largest and the smallest values to vector instructions. Those
+are the likeliest to go out of bounds, so their addresses are then checked too.
 """
 
 import functools
@@ -25,16 +25,16 @@ from rooflab.emulator.registers import KNOWN
 
 # In operations on one lane, of which a core does about a billion a second.
 BUDGET = 1_200_000_000
-# For the scalar instructions, and for the workgroups that they single out.
+# The budget of the scalar pass, and again of checking the workgroups that it picks.
 _SCALAR_BUDGET = BUDGET // 2
-# The first batch shows what the rest would cost. Later ones are larger, since each has the cost of starting.
+# The first batch shows what the rest would cost. Later passes join several batches, since each pass has a fixed cost.
 _FIRST_LANES, _LATER_BATCHES, _SCALAR_BATCH = 2**16, 4, 2**14
 
 
 class Survey(NamedTuple):
-    """`checked` has the workgroups whose addresses were checked. `sizes` is None if too few ran to tell.
+    """`checked` has the workgroups whose addresses were checked, and `colliding` pairs that store to one address.
 
-    `colliding` has pairs of workgroups that store to one address.
+    `sizes` has the work of each workgroup that ran, for choosing a sample. It is None if it would not help with that.
     """
 
     findings: Findings
@@ -44,7 +44,7 @@ class Survey(NamedTuple):
 
 
 class _Extremes:
-    """The workgroups that give each instruction the largest and the smallest of each known input, or just reach it."""
+    """Picks workgroups for each instruction: the first to reach it, and those with the extremes of each known input."""
 
     def __init__(self) -> None:
         self._best: dict[tuple[int, int, int], tuple[int, int]] = {}
@@ -80,7 +80,7 @@ def _batches(count: int, size: int, first: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _screen(setup: Setup, front_end: FrontEnd, first: np.ndarray) -> tuple[list[Sizes], list[int]]:
-    """The lengths of as many workgroups as the scalar budget allows, and the extreme ones among them."""
+    """Runs only scalar instructions, within their budget. Gives the workgroups' sizes, and the extreme workgroups."""
     sizes, extremes, left = [], _Extremes(), _SCALAR_BUDGET
     for ids in _batches(setup.dispatch.workgroups, _SCALAR_BATCH, first):
         dry = DryPass(setup, front_end, ids, "scalars", allowed=left)
@@ -96,13 +96,13 @@ def _screen(setup: Setup, front_end: FrontEnd, first: np.ndarray) -> tuple[list[
 
 
 def survey(setup: Setup, front_end: FrontEnd, first: np.ndarray, wraps: WrapEvidence | None) -> Survey:
-    """The workgroups `first` are always among those that it runs."""
+    """The workgroups in `first` are in its first batch, so they run whatever the budget."""
     count, findings, sizes = setup.dispatch.workgroups, Findings(), list[Sizes]()
     size = max(1, _FIRST_LANES // (setup.waves * setup.code.architecture.wave_size))
     reads_values, on_lanes, collisions = False, 0, Collisions()
 
     def check(ids: np.ndarray, allowed: float) -> float:
-        """The work that it took, or infinity if that was more than is allowed."""
+        """Checks these workgroups, and returns the work that it took, or infinity if it could not finish."""
         nonlocal reads_values, on_lanes
         dry = DryPass(setup, front_end, ids, "addresses", allowed=allowed, wraps=wraps)
         has_ended = dry.run(collisions)
@@ -130,10 +130,11 @@ def survey(setup: Setup, front_end: FrontEnd, first: np.ndarray, wraps: WrapEvid
     if spread:
         if len(ids := np.setdiff1d(extreme[:size], spread.ids)):
             check(ids, max(_SCALAR_BUDGET, spent))
-    elif on_lanes > BUDGET / 2:  # With fewer lanes it may fit.
+    elif on_lanes > BUDGET / 2:  # The first batch ran out of budget, but a smaller one may fit.
         check(np.union1d(extreme[: size // 8], next(sampling.spread(count, size // 8 or 1))).astype(np.int64), BUDGET)
     checked = Sizes.joined(sizes).ids if sizes else np.zeros(0, np.int64)
-    # The scalar instructions show the loops of every workgroup, and the lanes show the masks of a few.
+    # The scalar pass shows how loop counts differ, for many workgroups. The address pass also shows how masks differ,
+    # but for few. So the former is used if it found any difference.
     lengths = Sizes.joined(screened) if screened else None
     if lengths and lengths.instructions.min() < lengths.instructions.max():
         return Survey(findings, checked, lengths, collisions.workgroups())

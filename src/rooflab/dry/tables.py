@@ -1,7 +1,7 @@
-"""Loops that walk through a buffer whose values are known, such as a block table.
+"""Loops that walk through a table: a buffer of indices whose values are known, such as a block table.
 
 An address grows or falls with the entry that it is computed from, so the largest and the smallest entry are the ones
-that can lead out of bounds. A jump looks at the entries that it would pass, and stops short of those two.
+that can lead out of bounds. A jump looks at the entries that it would skip, and stops short of those two.
 """
 
 import math
@@ -22,7 +22,10 @@ _MOST_ENTRIES = 2**22
 
 
 class Stop(NamedTuple):
-    """An entry that must not be skipped: `group` loads it in between `soonest` and `latest` iterations from now."""
+    """An entry that must not be skipped. The workgroup `group` loads it `soonest` to `latest` iterations from now.
+
+    `key` is the load's index, and 1 for the largest entry or -1 for the smallest. `value` is the entry times that sign.
+    """
 
     key: tuple[int, int]
     value: float
@@ -32,14 +35,14 @@ class Stop(NamedTuple):
 
 
 class Tables:
-    """One execution of one loop. It remembers where each load began, and the extreme entries that were not skipped."""
+    """The table loads of one execution of a loop: where each began, and the most extreme entries checked so far."""
 
     def __init__(self) -> None:
         self._first: dict[int, tuple[TableRead, np.ndarray]] = {}
         self._checked: dict[tuple[int, int], float] = {}
 
     def saw(self, read: TableRead, done: np.ndarray) -> None:
-        """`done` has the number of each workgroup's iteration."""
+        """Remembers a load's first execution. `done` has each workgroup's iterations so far."""
         first = self._first.get(read.access.instruction)
         if first is None or read.who.members & ~first[0].who.members:
             self._first[read.access.instruction] = read, done.copy()
@@ -48,11 +51,11 @@ class Tables:
         self._checked[stop.key] = stop.value
 
     def observed(self, reads: Sequence[TableRead], done: np.ndarray) -> np.ndarray:
-        """For how many iterations each workgroup's loads have been followed. They can be foreseen about as far."""
+        """For each workgroup, the iterations since these loads were first seen. Their strides are trusted that far."""
         return done - np.max([self._first[read.access.instruction][1] for read in reads], 0)
 
     def stops(self, waves: Waves, reads: Sequence[TableRead], done: np.ndarray, ahead: np.ndarray) -> list[Stop]:
-        """The extreme entries that these loads reach within each workgroup's `ahead` iterations, if they are new."""
+        """The extreme entries in each workgroup's next `ahead` iterations, if they go beyond those already checked."""
         found = []
         for read in {each.access.instruction: each for each in reads}.values():
             found += self._stops_of(waves, read, done, ahead)
@@ -66,7 +69,7 @@ class Tables:
         # The read was made in the iteration before this one.
         slope = moved / np.maximum(done - 1 - began, 1)[groups]
         offsets, slope, counts, groups = picked(access.active, access.offsets, slope, ahead[groups], groups)
-        # Of the lanes that read the same entry, the one that goes furthest stands for all.
+        # Where lanes read the same entry, only the one with the most iterations ahead is followed.
         order = np.flatnonzero((counts > 0) & (slope != 0))
         order = order[np.argsort(-counts[order], kind="stable")]
         order = order[np.unique(offsets[order], return_index=True)[1]]
@@ -84,7 +87,7 @@ class Tables:
         stops = []
         for sign, at in ((1, values.argmax()), (-1, values.argmin())):
             row = at // values.shape[1]
-            # An entry that serves several iterations is placed less exactly.
+            # If several iterations read one entry, it is less certain which of them reaches it first.
             margin = 2 * max(0.5, size / abs(slope[lanes[row]]))
             soonest, latest = iterations[row] - margin - 1, iterations[row] + margin + PREFETCH
             value = sign * float(values.flat[at])

@@ -97,7 +97,7 @@ def _log_comparison(waves: Waves, step: Step) -> None:
 
 
 def _comparison(step: Step) -> Action:
-    """Its unknown lanes are taken to hold. If it writes EXEC, they are guessed."""
+    """A comparison is taken as true in the lanes where it is unknown. If it writes EXEC, those lanes are guessed."""
     reads, written, run, sets_exec = step.reads, [key for key, _ in step.writes], step.run, writes_exec(step)
     assert run
 
@@ -149,7 +149,7 @@ def _exec_write(step: Step) -> Action:
 
 
 def _and_or(step: Step, is_and: bool, inverts: bool) -> Action:
-    """A known 0 decides an `and`, and a known 1 an `or`: so a known mask still keeps its lanes out of a guess."""
+    """A known 0 decides an `and`, and a known 1 an `or`. So lanes that a known mask turns off are never guessed on."""
     inputs, written = [key for key, _ in step.reads], [key for key, _ in step.writes if key != SCC]
     plain, run = _plain(step, {}), step.run
     assert run

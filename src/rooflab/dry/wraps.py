@@ -55,7 +55,7 @@ def _signed(value: np.ndarray) -> np.ndarray:
 
 
 def _whole(waves: Waves, key: int) -> np.ndarray:
-    """A register's value had nothing overflowed. One with no lost bits is taken as signed."""
+    """The value that a register would have if nothing had overflowed. One that has lost no bits is taken as signed."""
     return _signed(waves.registers[key]) + (_signed(waves.registers[LOST + key]) << 32)
 
 
@@ -106,7 +106,7 @@ def carrying(step: Step, instruction: Instruction, run: Action) -> Action:
 
 @dataclass
 class WrapEvidence:
-    """Gathered over all the passes, by instruction: an access that looks wrapped once may be part of a hash."""
+    """What all the passes saw of each instruction's wraps. One access that looks wrapped may only be part of a hash."""
 
     suspects: dict[int, str] = field(default_factory=dict)
     cleared: set[int] = field(default_factory=set)

@@ -29,14 +29,15 @@ class Choice(NamedTuple):
 
 @dataclass(eq=False)
 class Step:
-    """One instruction, ready to `run`. It `is_control` if it branches, waits at a barrier or ends the wave.
+    """One instruction, ready to `run`. `is_control` says that it branches, waits at a barrier or ends the wave.
 
-    `flows` pairs inputs with the outputs that depend on them. `choices` has the flows that only pick an input, by their
-    positions. `compared` reads the two sides of a comparison. `queue` is the one that a wait for it counts.
+    `flows` pairs inputs with the outputs that depend on them. `choices` has the flows that only select one of their
+    inputs, by position in `flows`. `compared` has readers of a comparison's two sides. `queue` is the wait counter that
+    the instruction raises.
 
-    An access to global memory reads its `address` from those registers, and `check` makes the access without moving
-    any data. It is `coherent` if it reads what other workgroups write. In a dry run, a step that `tracks_unknowns`
-    marks its own unknown results.
+    An access to global memory computes its addresses from the registers in `address`, and `check` shows the access to
+    the observers without moving any data. It is `coherent` if it reads what other workgroups write. In a dry run, a
+    step that `tracks_unknowns` marks its own unknown results.
     """
 
     index: int
@@ -149,7 +150,7 @@ class Code:
 def _word_atomics(kernel: Kernel) -> set[int]:
     """The atomics that may update a narrow element through its whole dword, and the loads that start their loops.
 
-    Such a load has its atomic's line. It has the atomic's column too, or else its address registers.
+    Such a load is recognised by having the atomic's source line, and either its column or its address registers.
     """
     instructions = kernel.instructions
     atomics = {

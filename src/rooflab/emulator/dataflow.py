@@ -118,7 +118,7 @@ class Dataflow:
         return next((each for each in self.exec_writes_after(index) if restores_exec(self.steps[each])), None)
 
     def exec_writes_after(self, index: int) -> Iterable[int]:
-        """Those that every path from this instruction passes, in order."""
+        """The writes of EXEC that every path from this instruction passes, in order."""
         writers, first = self._writers[EXEC], index + 1
         block = self.flow.block_at(index)
         while True:
@@ -137,7 +137,7 @@ class Dataflow:
         return masked
 
     def _last_writes(self, key: int, start: int, stop: int, user: int | None) -> tuple[list[int], bool]:
-        """Those between these instructions that can be seen after them, and whether they hide all earlier ones."""
+        """The writes of a register from `start` to `stop` that stay visible, and whether they hide earlier ones."""
         writers, found = self._writers.get(key, []), []
         for position in reversed(range(bisect.bisect_left(writers, start), bisect.bisect_left(writers, stop))):
             found.append(writers[position])
@@ -146,7 +146,7 @@ class Dataflow:
         return found, False
 
     def _reaching(self, start: int, key: int) -> frozenset[int]:
-        """The writes of a register that can reach this block. A search ends at blocks that an earlier one began at."""
+        """The writes of a register that can reach the start of this block. Earlier results shorten the search."""
         if len(self._writers.get(key, ())) < 2:
             return frozenset(self._writers.get(key, ()))
         found, searched, work = set[int](), set[int](), [start]

@@ -8,7 +8,7 @@ from rooflab.emulator.registers import ALL_BITS, KNOWN, UNKNOWN
 
 
 class Lds:
-    """That of a batch of workgroups. `groups` says which of them make an access, whose offsets must be in range.
+    """The LDS of a batch of workgroups. In its methods, `groups` are those that make the access, which is in range.
 
     In a dry run, `unknown` marks the bytes that depend on loaded data. It is None while all do.
     """

@@ -25,7 +25,7 @@ Hooks = dict[int, Callable[["Waves"], None]]
 class Setup(NamedTuple):
     """A launch that is ready to run. `resident` workgroups fit on the card at once.
 
-    Of each workgroup, the first `waves` run, with `lds_bytes` of LDS. A dry run lowers those where fewer will do.
+    Each workgroup runs its first `waves` waves, and has `lds_bytes` of LDS. A dry run lowers both where it needs less.
     """
 
     code: Code
@@ -98,7 +98,8 @@ class Machine:
     """Runs every workgroup with its values. Given the linear ids of some `workgroups`, it makes a dry run of those.
 
     `actions` gives what to execute for a block, and `before` and `after` are called around single instructions.
-    `version` grows when global memory changes. `polled` identifies the last coherent read, until a loop yields.
+    `version` grows when global memory changes. `polled` is a checksum of the last coherent read's addresses, or -1.
+    From those two, the scheduler tells when a loop is waiting for another workgroup.
     """
 
     def __init__(self, setup: Setup, workgroups: np.ndarray | None = None) -> None:
@@ -135,7 +136,7 @@ class Machine:
         return min(mine, key=lambda each: (each.address > address, abs(address - each.address)), default=None)
 
     def contents(self, allocation: Allocation | None) -> np.ndarray | None:
-        """A dry run writes no allocation, so it does not know one that the kernel has written."""
+        """The allocation's bytes, or None if unknown. A dry run drops stores, so it forgets one that is stored to."""
         return None if allocation is None or (self.dry and allocation in self.written) else allocation.data
 
     def runs_of(self, block: Block) -> Sequence[tuple[int, Action]]:
@@ -161,7 +162,7 @@ class Batch:
 
 
 class Waves(WaveRegisters):
-    """The same waves of each of some workgroups of a batch."""
+    """Waves that execute together: the same wave numbers in each of some workgroups of a batch."""
 
     def __init__(self, batch: Batch, groups: np.ndarray, waves: np.ndarray, parent: "Waves | None" = None) -> None:
         super().__init__(batch.shape, batch.machine.lanes, groups, waves, parent)
@@ -169,5 +170,5 @@ class Waves(WaveRegisters):
 
     @property
     def ordinal(self) -> int:
-        """That of their first workgroup."""
+        """The number of their first workgroup, in the order in which the launch's workgroups start."""
         return int(self.batch.ordinals[self.groups[0]])

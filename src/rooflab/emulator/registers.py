@@ -23,7 +23,7 @@ def uniform(value: Any, dtype: Any = np.uint32) -> np.ndarray:
     return np.full((1, 1, 1), value, dtype)
 
 
-# In a dry run, the key ~k holds the bits of register k that depend on memory that is not there.
+# In a dry run, the key ~k holds the bits of register k that are unknown. They are called its marks.
 KNOWN = ZERO = uniform(0)
 UNKNOWN = uniform(ALL_BITS)
 TRUE, FALSE = uniform(True, bool), uniform(False, bool)
@@ -40,7 +40,7 @@ def marks_of(lanes: np.ndarray) -> np.ndarray:
 
 
 def collapse(array: np.ndarray) -> np.ndarray:
-    """Without the workgroup and wave axes along which it does not vary."""
+    """The array with its workgroup and wave axes cut to length 1, wherever it does not vary along them."""
     if len(array) > 1 and (array == array[:1]).all():
         array = array[:1]
     if array.shape[1] > 1 and (array == array[:, :1]).all():
@@ -60,7 +60,7 @@ def bitset(mask: Any) -> int:
 
 
 class Subset(NamedTuple):
-    """The same waves of each of some workgroups of a batch. `members` has a bit for each."""
+    """Some waves of a batch: those numbered `waves`, in each of the workgroups `groups`. `members` has a bit each."""
 
     members: int
     groups: np.ndarray
@@ -68,7 +68,7 @@ class Subset(NamedTuple):
 
 
 def narrowed(value: np.ndarray, whole: Subset, part: Subset) -> np.ndarray:
-    """The rows of a value that belong to a part of the waves that it was computed for."""
+    """The rows of `value` for the waves in `part`. It was computed for the waves in `whole`."""
     if whole.members != part.members:
         for axis, (everyone, chosen) in enumerate([(whole.groups, part.groups), (whole.waves, part.waves)]):
             if value.shape[axis] > len(chosen):
@@ -77,7 +77,7 @@ def narrowed(value: np.ndarray, whole: Subset, part: Subset) -> np.ndarray:
 
 
 class RegisterFile(dict[int, np.ndarray]):
-    """Those of a subset of waves are taken from the whole set's when they are first read."""
+    """Registers by key. One that is missing is 0, unless the waves split from a larger set that has it."""
 
     def __init__(self, inherit: Callable[[int], np.ndarray] | None = None) -> None:
         self.inherit = inherit
@@ -91,9 +91,10 @@ class RegisterFile(dict[int, np.ndarray]):
 
 
 class WaveRegisters:
-    """Those of the same `waves` of each of some `groups` of a batch. `active` is EXEC by lane, or None if all are on.
+    """The registers of some waves of a batch: the waves numbered `waves`, in each of the workgroups `groups`.
 
-    Waves that take another path than the rest split from their `parent` set, and `rejoin` it later.
+    `active` is EXEC as a boolean for each lane, or None if all are on. Waves that take another path than the rest split
+    from their `parent` set, and `rejoin` it later.
     """
 
     def __init__(
@@ -151,7 +152,7 @@ class WaveRegisters:
         self._packs.clear()
 
     def pack(self, keys: range, form: Hashable, build: Callable[[Sequence[np.ndarray]], Any]) -> Any:
-        """`build` of these registers, computed once for as long as none of them is written."""
+        """The result of `build` for these registers. It is cached until one of them is written."""
         parts = list(map(self.registers.__getitem__, keys))
         cached = self._packs.get((keys, form))
         if cached is None or not all(map(operator.is_, parts, cached[0])):
@@ -159,7 +160,7 @@ class WaveRegisters:
         return cached[1]
 
     def unpack(self, keys: range, form: Hashable, parts: Sequence[np.ndarray], whole: Any) -> None:
-        """Write every lane of these registers, and remember what `pack` would make of them."""
+        """Writes every lane of these registers, and fills the cache of `pack` for them."""
         self.registers.update(zip(keys, parts, strict=True))
         self._packs[keys, form] = parts, whole
 

@@ -19,13 +19,15 @@ ShowProgress = Callable[[int, int], None]
 
 # Enough lanes that numpy's cost for a call is small beside its work, and few enough that registers stay in cache.
 _BATCH_DWORDS, _FEWEST_LANES, _MOST_LANES = 2**21, 2**14, 2**16
-# Under a lock one workgroup goes on at a time, and all the others' registers are copied each time.
+# Kernels with compare-and-swap get smaller batches. Under a lock one workgroup goes on at a time, and all the others'
+# registers are copied each time.
 _CONTENDING_LANES = 2**12
 _READY, _YIELDED, _AT_BARRIER, _ENDED = range(4)
 _NEVER = 2**31
 # A loop lets other waves run each time that it polls memory, and after this many iterations in any case.
 _ITERATIONS_A_TURN = 256
-# A wait that counts its tries never repeats a state. This many with no change in memory are taken as endless.
+# A spin loop that counts its tries never repeats a state. It is taken as endless after this many polls in which memory
+# did not change.
 _MOST_POLLS = 2**14
 _DEEPEST_SPLIT = 8
 
@@ -97,7 +99,10 @@ class _Scheduler:
         return int((self.state != _ENDED).any(1).sum())
 
     def take_turn(self) -> bool:
-        """Runs until every wave has ended, yielded, or waits for one that has. False if no turn can change anything."""
+        """Runs until every wave has ended, has yielded, or waits at a barrier for one that has yielded.
+
+        Returns False if another turn would change nothing.
+        """
         self.state[self.state == _YIELDED] = _READY
         while True:
             arrived = self.state == _AT_BARRIER
@@ -119,7 +124,7 @@ class _Scheduler:
         return int(self.batch.ordinals[group]), int(self.pc[group, wave])
 
     def _set_of(self, groups: np.ndarray, waves: np.ndarray) -> Waves:
-        """The set of exactly these waves. Sets that hold only some of them first hand their registers back."""
+        """The Waves object for exactly these waves. A set that has only some of them first rejoins its parent."""
         members = bitset(groups[:, None] & waves)
         closing: set[WaveRegisters] = set()
         depths: dict[WaveRegisters, int] = {self.whole: 0}
@@ -140,7 +145,7 @@ class _Scheduler:
         return found
 
     def _run(self, waves: Waves, pc: int, others: int) -> None:
-        """Until these waves take different paths, stop, or pass the rank at which `others` are ready."""
+        """Runs these waves until they diverge, stop, or catch up with other ready waves, whose rank is `others`."""
         machine, state, iterations, ranks = self.machine, _READY, 0, self._ranks
         watchers, steering, index = self._watchers, machine.steering, pc
         target: int | np.ndarray = pc

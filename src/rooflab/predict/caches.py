@@ -14,7 +14,7 @@ from rooflab.predict.work import Stream, Work
 
 
 class Traffic(NamedTuple):
-    """A stream's bytes in the whole launch: those that pass L1, L2 and the last cache, and the fewest that could."""
+    """A stream's bytes in the whole launch that miss L1, L2 and the last cache. `least` would miss an endless cache."""
 
     past_l1: float
     past_l2: float

@@ -14,18 +14,18 @@ class Constants:
     issue: float  # From one instruction of a wave to its next.
     barrier: float
     overlap: float  # The p of the p-norm that joins the units' times: 1 adds them, and infinity takes the longest.
-    lds_bytes: float  # A cycle.
+    lds_bytes: float  # Bandwidth, in bytes a cycle.
     lds_latency: float
-    l1_bytes: float  # A cycle.
+    l1_bytes: float  # Bandwidth, in bytes a cycle.
     l1_line: float  # Looking up one cache line.
     l1_latency: float
-    in_flight_bytes: float  # Of loads that missed L1.
+    in_flight_bytes: float  # The most bytes of loads that can be waiting after a miss in L1.
     store_line: float  # Writing to one cache line, which goes through to L2.
-    l2_bytes: float  # A cycle, when every CU asks.
+    l2_bytes: float  # Bandwidth, in bytes a cycle, when every CU is using L2.
     l2_latency: float
     l3_speedup: float  # The Infinity Cache's bandwidth over the memory's peak.
     l3_latency: float
-    memory_share: float  # Of the peak bandwidth, that streams reach.
+    memory_share: float  # The share of the peak bandwidth that streaming accesses reach.
     memory_latency: float
     droop: float  # The share of the clock that is lost when every matrix core is always busy.
     # The names of those that benchmarks/time_model.py fits.

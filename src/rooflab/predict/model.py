@@ -116,7 +116,7 @@ def _transfers(
 
 
 def _join(times: Sequence[float], p: float) -> list[float]:
-    """The p-norm of `times`, as the part of it that each is given."""
+    """The p-norm of `times`, split into each time's share of it."""
     longest = max(times) or 1
     powers = [(time / longest) ** p for time in times]
     total = sum(powers) or 1
@@ -132,9 +132,9 @@ def _round(
     workgroups: int, lone: float, units: Sequence[float], moved: Sequence[float], matrix: float, card: Card,
     c: Constants, terms: Collection[str],
 ) -> list[float]:  # fmt: skip
-    """The cycles of workgroups that run together, by what they are put down to: `lone`, `units` and `moved`.
+    """The cycles of one round of workgroups that run together, split by cause: `lone`, then `units`, then `moved`.
 
-    Those are one workgroup's cycles: alone, on each unit of its CU, and at each level of the card's memory.
+    Those three are one workgroup's cycles: when it runs alone, on each unit of its CU, and at each level of memory.
     """
     per_cu = workgroups / card.multiprocessors
     crowd, p = math.ceil(per_cu) if "rounds" in terms else per_cu, math.inf

@@ -22,8 +22,8 @@ _COSTLIEST_LINES = 5
 _SPILL_BOUND = 1 / 3
 _SPILL_DOUBT = 0.1
 _STRAY = "accesses out of bounds are neither counted nor timed, so fixing them may add time"
-# Shares of the work that rest on guesses. Past the second and the third, the narrow and the wide range would not hold
-# if none of that work were done.
+# Thresholds for the share of the work that rests on guesses. If the guessed work were never done, the time would fall
+# outside the usual range above the second threshold, and outside the wider range above the third.
 _GUESSED_FOR_A_NOTE, _GUESSED_FOR_WIDER_RANGE, _GUESSED_FOR_NO_TIME = 0.05, 0.25, 0.55
 # These rules' findings are notes where their fix would save less than this share of the launch.
 _NOTES_IF_CHEAP, _CHEAP = ("narrow-loads", "uncoalesced", "bank-conflicts"), 0.01

@@ -15,9 +15,9 @@ Cycles = dict[tuple[str, Place], float]
 
 
 class Cost(NamedTuple):
-    """A step's cycles: for a wave to issue it, for its unit to serve the whole workgroup, and then until it is done.
+    """A step's cycles. A wave takes `issue`, its unit is `busy` for the whole workgroup, and `latency` follows.
 
-    A CU has only so many bytes in flight. By Little's law a load takes up that room for `held` cycles.
+    A CU can have only so many bytes in flight. By Little's law, a load takes up that capacity for `held` cycles.
     """
 
     cause: str

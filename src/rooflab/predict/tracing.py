@@ -77,7 +77,7 @@ def _starts(seen: Sequence[tuple[Waves, Access]], count: int) -> tuple[Hashable,
 def _told_apart_by_tables(
     starts: Mapping[int, tuple[Hashable, ...]], streams: Mapping[int, int], trace: Trace, dataflow: Dataflow
 ) -> dict[int, tuple[Hashable, ...]]:
-    """Workgroups that walk through different rows of a table may start with the same block, and then part."""
+    """Separates workgroups that walk different rows of a table: they may share their first block, but not the rest."""
     walks = {index for index in trace.known_loads if dataflow.flow.depth(index) and index in streams}
     found = dict(starts)
     for stream in {streams[index] for index in streams if walks}:

@@ -1,4 +1,4 @@
-"""What a launch does, as a dry run saw it. It holds no time, and nothing about one card but the order of its XCDs."""
+"""What a launch does, as a dry run saw it. It has no times, and of the card only how workgroups go to its XCDs."""
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -27,9 +27,9 @@ class MeanAccess(NamedTuple):
 class Stream(NamedTuple):
     """The reads, or the writes, that one source line makes of one allocation, which is None for scratch.
 
-    `fetched` is the bytes that pass L1 for each byte asked for: less where waves share them, more where a cache line
-    is used in part. `starts` has the first address of each of some workgroups that follow one another on one XCD:
-    those that start alike are taken to share their data. It is empty where the addresses depend on unknown data.
+    `fetched` is the bytes that miss L1 for each byte asked for: less than 1 where waves share data, and more where a
+    cache line is used in part. `starts` has the first address of each of some consecutive workgroups of one XCD.
+    Workgroups with the same start are taken to share their data. It is empty where the addresses are unknown.
     """
 
     place: Place
@@ -42,11 +42,11 @@ class Stream(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Work:
-    """`path` is the longest wave's, and `mean` the mean wave's share of it.
+    """`path` is what the longest wave executes, and `mean` is the average wave's length as a fraction of that.
 
-    `instructions` has those on the path. `asked` has the bytes that the mean workgroup moves with each access, on the
-    path or not. `resident` is how many workgroups fit on one CU, or on RDNA one pair of CUs. `has_matrix` and
-    `has_atomics` are of the whole kernel.
+    `instructions` has those on the path. `asked` has the bytes that the average workgroup moves with each access, on
+    the path or not. `waves` are those of one workgroup, and `resident` workgroups fit on one CU, or on RDNA one pair of
+    CUs. `has_matrix` and `has_atomics` describe the whole kernel.
     """
 
     architecture: Architecture

@@ -97,7 +97,7 @@ def _row(d: Decoder, name: str) -> Row:
 
 
 def _truth_table(table: int) -> Callable[..., np.ndarray]:
-    """As an exclusive or of products, which is short for the tables that compilers use."""
+    """The function of three inputs that has this truth table, as an XOR of ANDs. Compilers' tables need few terms."""
     terms = [t for t in range(8) if sum(table >> n & 1 for n in range(8) if n & t == n) % 2]
 
     def compute(*inputs: np.ndarray) -> np.ndarray:
@@ -184,7 +184,10 @@ def _plain(d: Decoder, move: Callable[[Waves, np.ndarray], np.ndarray] | None = 
 
 
 def _finished(d: Decoder, row: Row, clamp: bool) -> Callable[..., Any]:
-    """The row's function, with `clamp`. `mul:2` and its like stay unknown: a card ignores them in some modes."""
+    """The row's function, with `clamp` applied.
+
+    Output modifiers such as `mul:2` are left unsupported, since a card ignores them in some modes.
+    """
     function, dtype = row.function, DTYPES.get(row.outputs[0], DTYPES["u32"])
     d.step.flops += row.flops * (d.lanes if d.step.unit == "vector" else 1)
     if clamp and dtype.kind == "f":

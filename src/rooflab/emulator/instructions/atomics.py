@@ -69,7 +69,7 @@ class Atomic(NamedTuple):
 
 
 def _in_turn(cells: np.ndarray, where: np.ndarray, values: list[np.ndarray], function: Any) -> np.ndarray:
-    """The first lane at each address, then the second at each, and so on."""
+    """Applies the first lane at each address, then the second at each, and so on. Returns what each lane found."""
     order = np.argsort(where, kind="stable")
     rank = np.arange(len(order)) - np.searchsorted(where[order], where[order])
     found = np.empty(len(where), cells.dtype)
@@ -80,7 +80,7 @@ def _in_turn(cells: np.ndarray, where: np.ndarray, values: list[np.ndarray], fun
 
 
 def _settle(cells: np.ndarray, where: np.ndarray, values: list[np.ndarray], function: Any) -> np.ndarray:
-    """Lanes that would change nothing go first, then one winner at each address, until none is left."""
+    """Applies the lanes in rounds: all that would change nothing, then one more at each address, until none is left."""
     found, waiting = np.empty(len(where), cells.dtype), np.arange(len(where))
     while len(waiting):
         found[waiting] = old = cells[where[waiting]]

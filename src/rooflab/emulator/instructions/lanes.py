@@ -89,7 +89,10 @@ def dpp(d: Decoder) -> tuple[Move | None, Reader | None]:
 
 
 def _one_lane(d: Decoder) -> None:
-    """These ignore EXEC. Spilled SGPRs share a VGPR, so each lane is known or unknown on its own."""
+    """`v_readlane` and `v_writelane`, which ignore EXEC.
+
+    Spilled SGPRs share a VGPR, so in a dry run each lane is known or unknown on its own.
+    """
     reads = "read" in d.name
     source, chosen = d.source(d.operands[1], "u32"), d.source(d.operands[2], "u32") if d.operands[2:] else None
     key, inputs = d.writing(d.operands[0])[0], d.keys_read()
@@ -179,7 +182,7 @@ def _swizzle_sources(text: str, lane: np.ndarray) -> np.ndarray:
 
 
 def _through_lds(d: Decoder) -> None:
-    """These use LDS's crossbar and counter, but none of its memory."""
+    """Swizzles and permutes, which use LDS's crossbar and wait counter, but none of its memory."""
     value, write = d.source(d.operands[-1], "u32"), d.target(d.operands[0], "u32")
     if "swizzle" in d.name:
         fixed = _swizzle_sources(d.modifiers.pop("offset", "0"), np.arange(d.lanes))

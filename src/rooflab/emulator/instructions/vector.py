@@ -59,7 +59,7 @@ def _wide_mad(a: Array, b: Array, c: Array) -> tuple[Array, Array]:
 
 
 def _unfused(a: Array, b: Array, c: Array) -> Array:
-    """CDNA2's, which rounds twice and flushes denormals."""
+    """CDNA2's multiply-add, which rounds twice and flushes denormals."""
     flush = numbers.flush
     return flush(flush(flush(a) * flush(b)) + flush(c))
 
