@@ -1,12 +1,10 @@
 import random
 
-from rooflab.emulator.memory import HOSTCALL, SLOT_BITS, Allocation, Memory
-from rooflab.predict.constants import CONSTANTS
+from rooflab.emulator.memory import HOSTCALL, Memory
 
 
 def test_allocations_never_meet_each_other_or_the_runtimes_own():
     memory, live, draw = Memory(), [], random.Random(0)
-    memory.slots[CONSTANTS >> SLOT_BITS] = Allocation(CONSTANTS, 0, None)
     for _ in range(3000):
         if live and draw.random() < 0.55:
             memory.free(live.pop(draw.randrange(len(live))))
