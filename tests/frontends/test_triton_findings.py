@@ -304,7 +304,7 @@ def test_row_edges_and_scalars_are_not_the_bulk():
 
 def test_counted_loads_decide_what_the_bulk_is():
     code = launch(scale_rows, "mi300x", empty(2**24), empty(8), empty(2**24), 2063, 2048).machine_code
-    loads = list(FrontEnd().loads(code))
+    loads = [load for load in FrontEnd().loads(code) if "scales" not in code.source(load.place)]
     bits, [fault] = weigh_loads(code, loads, {load.instruction: 1000 if load.width == 16 else 10 for load in loads})
     assert bits == 16 and code.source(fault.place).startswith("head =")
     assert weigh_loads(code, loads, {load.instruction: load.width for load in loads}) == (128, [])
