@@ -304,9 +304,9 @@ def test_row_edges_and_scalars_are_not_the_bulk():
 
 def test_counted_loads_decide_what_the_bulk_is():
     code = launch(scale_rows, "mi300x", empty(2**24), empty(8), empty(2**24), 2063, 2048).machine_code
-    loads = [load for load in FrontEnd().loads(code) if "scales" not in code.source(load.place)]
+    loads = [load for load in FrontEnd().loads(code) if not code.instructions[load.instruction].loop_depth]
     bits, [fault] = weigh_loads(code, loads, {load.instruction: 1000 if load.width == 16 else 10 for load in loads})
-    assert bits == 16 and code.source(fault.place).startswith("head =")
+    assert (bits, fault.place) == (16, next(load.place for load in loads if load.width == 16))
     assert weigh_loads(code, loads, {load.instruction: load.width for load in loads}) == (128, [])
 
 

@@ -85,5 +85,6 @@ def test_on_the_gpu_a_file_is_timed_beside_its_baselines(candidate):
 def test_on_the_gpu_tune_finds_a_files_better_tile(candidate):
     report = rooflab.tune(candidate(DOUBLING))
     [row] = report.rows
+    assert row["winner"], report
     assert (report.ok, row["evidence"], row["winner"]["BLOCK"]) == (True, "measured", 2048)
     assert row["time_us"] < row["default_us"]
