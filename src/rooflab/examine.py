@@ -1,7 +1,7 @@
 """`examine` takes a Kernel and a Dispatch, from any front end, through the checks, a run and the time model."""
 
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -9,7 +9,7 @@ from rooflab.checks.figures import Figures, figures_of, residency
 from rooflab.checks.findings import Unchecked
 from rooflab.checks.front_end import FrontEnd
 from rooflab.checks.narrow_loads import weigh_loads
-from rooflab.checks.rules import Finding, worst_first
+from rooflab.checks.rules import REFUSALS, Finding, is_accepted, worst_first
 from rooflab.checks.sanitizer import Execution, Sanitizer
 from rooflab.checks.static import static_faults
 from rooflab.dry.length import length_of
@@ -18,11 +18,12 @@ from rooflab.dry.passes import dry_run
 from rooflab.emulator import scheduler
 from rooflab.emulator.dispatch import Dispatch
 from rooflab.emulator.instructions.decoder import code_of
-from rooflab.emulator.machine import Hooks, Machine, Setup
+from rooflab.emulator.machine import Hooks, Machine, Observer, Setup
 from rooflab.emulator.memory import Memory
 from rooflab.hardware import Gpu
 from rooflab.hardware.target import Target
 from rooflab.isa.kernel import Kernel
+from rooflab.isa.places import Place
 from rooflab.predict.prediction import Prediction, predict
 from rooflab.predict.throughput import costly_faults
 from rooflab.predict.tracing import work_of
@@ -35,6 +36,7 @@ class Mode:
     """How a launch is run: `dry`, or with every value. The other fields are for the latter.
 
     Unless it is `limited`, it may take any time. `before` and `after` are called around single instructions.
+    `seed` chooses the order of workgroups and of an atomic's lanes. `observers` watch it beside the checks.
     """
 
     dry: bool = False
@@ -42,6 +44,8 @@ class Mode:
     before: Hooks = field(default_factory=dict)
     after: Hooks = field(default_factory=dict)
     progress: scheduler.ShowProgress | None = None
+    seed: int = 0
+    observers: Sequence[Observer] = ()
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Result:
     """A part for each stage: reading the code, running it, and predicting its time.
 
     `load_bits` is the width at which most bytes are loaded. `rules_not_run` are those that its front end cannot run.
+    `accepted` has the rule and the line of each finding that a comment `rooflab: ignore[RULE]` leaves out.
     """
 
     machine_code: Kernel = field(repr=False, compare=False)
@@ -69,6 +74,7 @@ class Result:
     findings: tuple[Finding, ...] = ()
     load_bits: int | None = None
     rules_not_run: tuple[str, ...] = ()
+    accepted: tuple[tuple[str, Place], ...] = ()
 
     @property
     def errors(self) -> list[Finding]:
@@ -100,7 +106,7 @@ def examine(
     findings = [Finding.of(fault, kernel) for fault in faults]
 
     observed, loaded, work = Observed(), None, None
-    if memory is not None and min(dispatch.grid) > 0 and all(each.severity != "error" for each in findings):
+    if memory is not None and min(dispatch.grid) > 0 and all(each.rule not in REFUSALS for each in findings):
         assert isinstance(gpu, Gpu)
         held = residency(kernel, figures, waves, front_end.triton)
         resident = held.workgroups if held else 1
@@ -116,19 +122,26 @@ def examine(
 
     load_bits, narrow = weigh_loads(kernel, list(front_end.loads(kernel)), loaded)
     findings += [Finding.of(fault, kernel) for fault in narrow]
+    broken = [(each.rule, Place(each.file, each.line)) for each in findings]
+    broken += [(each.rule, each.place) for each in observed.unchecked if each.rule]
+    accepted = tuple(dict.fromkeys((rule, place) for rule, place in broken if is_accepted(rule, kernel.source(place))))
+    if accepted:
+        findings = [each for each in findings if (each.rule, (each.file, each.line)) not in accepted]
+        unchecked = tuple(each for each in observed.unchecked if (each.rule, each.place) not in accepted)
+        observed = replace(observed, unchecked=unchecked)
     prediction = Prediction()
     if work and isinstance(gpu, Gpu):
         prediction, findings = predict(work, gpu, findings)
     return Result(
-        kernel, name, figures, observed, prediction, worst_first(findings), load_bits, front_end.rules_not_run
+        kernel, name, figures, observed, prediction, worst_first(findings), load_bits, front_end.rules_not_run, accepted
     )
 
 
 def _emulate(setup: Setup, front_end: FrontEnd, mode: Mode) -> Execution:
-    machine = Machine(setup)
-    machine.before, machine.after = mode.before, mode.after
+    machine = Machine(setup, seed=mode.seed)
+    machine.before, machine.after = dict(mode.before), dict(mode.after)
     sanitizer = Sanitizer(machine, front_end)
-    observers = sanitizer.all_checks()
+    observers = [*sanitizer.all_checks(), *mode.observers]
     if mode.limited:
         observers.append(Limit(sanitizer.reporter, functools.partial(length_of, machine, front_end)))
     return sanitizer.execution(scheduler.run(machine, observers, mode.progress))

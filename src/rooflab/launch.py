@@ -88,6 +88,7 @@ class Launch(Result):
             "costliest_lines": self.prediction.costliest_lines,
             "counters_by_line": self.observed.counters_by_line,
             "unchecked": [each.as_dict() for each in self.observed.unchecked],
+            "ignored": [place._asdict() | {"rule": rule} for rule, place in self.accepted],
             "findings": [asdict(finding) for finding in self.findings],
         }
         shown = {name: [line | {"file": display_path(line["file"])} for line in each] for name, each in lines.items()}
@@ -136,10 +137,11 @@ class DistinctLaunches(list[Launch]):
         had = {(each.rule, each.severity, each.file, each.line) for each in old.findings}
         findings = [each for each in launch.findings if (each.rule, each.severity, each.file, each.line) not in had]
         unchecked = tuple(each for each in launch.observed.unchecked if each not in old.observed.unchecked)
+        accepted = tuple(each for each in launch.accepted if each not in old.accepted)
         observed = replace(old.observed, unchecked=old.observed.unchecked + unchecked)
-        merged = replace(old, calls=old.calls + launch.calls, observed=observed)
+        merged = replace(old, calls=old.calls + launch.calls, observed=observed, accepted=old.accepted + accepted)
         self[number] = merged.with_findings(findings) if findings else merged
-        return bool(findings or unchecked)
+        return bool(findings or unchecked or accepted)
 
     def number_of(self, launch: Launch) -> int:
         """The time is part of a launch's identity, since known values can change what the same arguments do."""

@@ -12,9 +12,9 @@ from rooflab import predict
 from rooflab.backends import compile_launches
 from rooflab.errors import RooflabError
 from rooflab.hardware import find_architecture, find_gpu
-from rooflab.isa.instructions import Instruction
+from rooflab.isa.instructions import Instruction, matrix_cycles
 from rooflab.isa.places import Place
-from rooflab.predict import caches, steps
+from rooflab.predict import caches
 from rooflab.predict.card import Card
 from rooflab.predict.constants import CONSTANTS
 from rooflab.predict.tracing import rolled_up
@@ -160,7 +160,7 @@ def test_l2_misses_are_near_those_counted_on_an_mi355x(xcds, group, misses):
 )
 def test_matrix_cycles_are_those_of_amds_calculator_and_llvm(arch, text, cycles):
     instruction = Instruction(text.split()[0], text, Place("", 0), 0)
-    assert steps.matrix_cycles(instruction, find_architecture(arch))[0] == cycles
+    assert matrix_cycles(instruction, find_architecture(arch))[0] == cycles
 
 
 def test_rolling_a_path_up_keeps_its_order():

@@ -102,7 +102,7 @@ class Backend(StandIn):
 
         probe = self.settings.probe
         before, after = probe.hooks(launch) if probe else ({}, {})
-        mode = Mode(not self.settings.emulate, self.settings.limited, before, after, progress)
+        mode = Mode(not self.settings.emulate, self.settings.limited, before, after, progress, self.launches)
         try:
             with unseen():
                 return replace(self.examiner.run(call, binary, self.memory, mode), calls=launch.calls)

@@ -1,14 +1,13 @@
-"""Finds accesses outside every allocation, outside the views that the kernel was given, or past the end of LDS."""
+"""Finds accesses outside every allocation, or outside a workgroup's LDS."""
 
 import numpy as np
 
 from rooflab.checks.findings import Doubt
 from rooflab.checks.reporter import Reporter
-from rooflab.emulator.accesses import VERBS, Access, Clipped, Stray
+from rooflab.emulator.accesses import VERBS, Clipped, Stray
 from rooflab.emulator.dispatch import Pointer
 from rooflab.emulator.machine import Observer, Waves
 from rooflab.emulator.memory import Allocation
-from rooflab.emulator.registers import STALE
 
 # An instruction may add this much to the offset that masks a lane.
 _MASK_SLACK = 2**13
@@ -18,35 +17,6 @@ _SWALLOWED = "the buffer instruction hides the fault: a load gives 0 and a store
 class Bounds(Observer):
     def __init__(self, reporter: Reporter) -> None:
         self._reporter, self._machine = reporter, reporter.machine
-        spans: dict[Allocation, tuple[int, int]] = {}
-        for pointer, allocation in self._machine.pointers:
-            if allocation:
-                start = pointer.address - allocation.address
-                start, end = (0, allocation.nbytes) if pointer.span is None else (start, start + pointer.span)
-                low, high = spans.get(allocation, (start, end))
-                spans[allocation] = min(low, start), max(high, end)
-        # The offsets that its pointers span, for each allocation of which they span only a part.
-        self._views = {each: span for each, span in spans.items() if span != (0, each.nbytes)}
-
-    def access(self, waves: Waves, access: Access) -> None:
-        if (allocation := access.allocation) not in self._views:
-            return
-        assert allocation and access.offsets is not None
-        (start, end), offsets, size = self._views[allocation], access.offsets, access.size - access.slack
-        if start <= offsets.min() and offsets.max() + size <= end:
-            return
-        wrong = ((offsets < start) | (offsets + size > end)) & (True if access.active is None else access.active)
-        if not (first := self._first(waves, offsets, wrong)):
-            return
-        offset, who = first
-        offset = max(offset, end) if offset >= start else offset
-        pointer = self._machine.pointer_to(allocation, offset)
-        assert pointer and pointer.span is not None
-        element = (allocation.address + offset - pointer.address) // pointer.itemsize
-        where = f"element {element:,} of `{pointer.name}`, a view that spans {pointer.span // pointer.itemsize:,}"
-        self._reporter.fault("outside-view", access.instruction, f"{who} {VERBS[access.kind]} {where}")
-
-    partly_known = access
 
     def stray(self, waves: Waves, stray: Stray) -> None:
         self._report(waves, stray)
@@ -61,20 +31,19 @@ class Bounds(Observer):
             self._report(waves, Stray(index, kind, base + offsets.view(np.int32), wrong, size), cost)
 
     def stray_in_lds(self, waves: Waves, stray: Stray) -> None:
-        if stray.kind != "read":
-            message = f"a wave writes past the {waves.batch.lds.nbytes:,} bytes of LDS that its workgroup has"
-            self._reporter.fault("out-of-bounds", stray.instruction, message)
-
-    def _first(self, waves: Waves, addresses: np.ndarray, wrong: np.ndarray) -> tuple[int, str] | None:
-        """The first wrong lane's address and workgroup. Waves with stale values from a skipped loop are left out."""
-        spread, wrong = np.broadcast_arrays(addresses, wrong & (waves.registers[STALE] == 0))
-        if not wrong.any():
-            return None
-        at = np.unravel_index(wrong.argmax(), wrong.shape)
-        return int(spread[at]), self._reporter.workgroup(waves.batch.ordinals[waves.groups[at[0]]])
+        lanes, parked = stray.lanes, self._reporter.front_end.parking_address
+        if parked is not None:
+            lanes = lanes & ((stray.addresses < parked) | (stray.addresses >= parked + _MASK_SLACK))
+        if first := self._reporter.first_lane(waves, stray.addresses, lanes):
+            where = "before" if first[0] % 2**32 >= 2**31 else "past"
+            message = (
+                f"a wave {VERBS[stray.kind]} {where} the {waves.batch.lds.nbytes:,} bytes of LDS that its workgroup has"
+            )
+            cost = "the card reads zeros there, and drops a write"
+            self._reporter.fault("out-of-bounds", stray.instruction, message, cost=cost)
 
     def _report(self, waves: Waves, stray: Stray, cost: str = "") -> None:
-        if not (first := self._first(waves, stray.addresses, stray.lanes)):
+        if not (first := self._reporter.first_lane(waves, stray.addresses, stray.lanes)):
             return
         reporter, index, (address, who) = self._reporter, stray.instruction, first
         does = f"{who} {VERBS[stray.kind]}"

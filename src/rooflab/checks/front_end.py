@@ -19,7 +19,13 @@ _FIXES = {
     "outside-view": "guard the access with a bounds check; if it is meant, pass the whole buffer",
     "race between waves": "put a barrier between the two, or keep the value in a register",
     "race between workgroups": "give each workgroup its own elements, or use an atomic or a second kernel",
-    "race without a fence": "make the atomic that signals a release, and the one that waits an acquire",
+    "race past a barrier": "use a barrier with fences for global memory, as `__syncthreads` is",
+    "race without a release": "make the atomic that signals a release, at the scope of the device",
+    "race without an acquire": "make the atomic that waits an acquire, at the scope of the device",
+    "race between lanes": "let only one lane store to each address",
+    "lost update": "use an atomic",
+    "hazard": "in assembly, add `s_nop` between the two; otherwise the compiler is at fault, so try another version",
+    "lane-mask": "keep masks and ballots in 64 bits, and build lane bits from a 64-bit 1",
     "race in LDS": "put a barrier between the two, or let only one wave write",
     "missing-wait": "in assembly, add the wait; otherwise the compiler is at fault, so try another version",
     "deadlock": "release every lock that is taken, and wait only for workgroups with lower ids, which have started",
@@ -62,6 +68,9 @@ class FrontEnd:
     repeats_lds_stores = False
     # Whether waves may load what only another wave uses. Such a load is then no race.
     repeats_loads = False
+
+    # The LDS address to which the compiler sends the waves that have nothing to copy, if it does that.
+    parking_address: int | None = None
 
     # These rules need the compiler's IR, so a front end runs them in `faults` or not at all.
     rules_not_run: tuple[str, ...] = (

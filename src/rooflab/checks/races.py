@@ -1,50 +1,69 @@
 """Finds accesses to global memory that nothing orders, whichever of them happened to run first.
 
-A barrier orders the waves of a workgroup, and atomics order workgroups. Accesses are logged, and replayed against a
-record of each address's last writer and readers only for the allocations that are written.
+Barriers order the waves of a workgroup and atomics order workgroups, each with the waits and cache instructions that
+`visibility` describes. Accesses are logged. For each allocation that is written, they are then replayed against a
+record of every address's last writer and readers.
 """
 
 import functools
 import math
 import operator
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
+from rooflab.checks.access_log import Lanes, Logged, without_reads_of_own_stores
 from rooflab.checks.findings import Doubt
-from rooflab.checks.ordering import WAVE_BITS, WHO, Ordering, workgroup_of
+from rooflab.checks.ordering import WAVE_BITS, WHO, Ordering, Signals, workgroup_of
 from rooflab.checks.reporter import Reporter
+from rooflab.checks.updates import is_scatter, updated_loads
 from rooflab.checks.uses import writes_reached
+from rooflab.checks.visibility import Visibility
 from rooflab.emulator.accesses import VERBS, Access
+from rooflab.emulator.code import Block
 from rooflab.emulator.machine import Batch, Observer, Waves
-from rooflab.emulator.memory import ARGUMENTS, HOSTCALL, Allocation, as_elements, picked
+from rooflab.emulator.memory import ARGUMENTS, HOSTCALL, Allocation, picked
 from rooflab.emulator.registers import FALSE, STALE, TRUE, ZERO
 from rooflab.emulator.stops import Stopped
 
 _MOST_LOGGED_BYTES = 2**28
-
-
-class _Logged(NamedTuple):
-    access: Access
-    offsets: np.ndarray
-    tags: np.ndarray
-    barriers: np.ndarray  # when each of its workgroups last passed one
+# By cause: what a race between two accesses lacks.
+_MISSING = {
+    "race between waves": "no barrier between them",
+    "race past a barrier": "a barrier between them that does not wait for the store and invalidate the cache",
+    "race between workgroups": "no atomic or lock between them",
+    "race without a release": "no fence between them: the writer signals before its store has reached memory",
+    "race without an acquire": "no fence between them: the reader does not invalidate its cache after the signal",
+}
 
 
 class _Moment(NamedTuple):
+    """What happened at one time. `follows_poll` is whether a dry run had guessed at a lock, a flag or a ticket."""
+
     instruction: int
     kind: str
     doubt: Doubt
     coherent: bool = False
-    follows_poll: bool = False  # whether a dry run has guessed at a lock, a flag or a ticket before it
+    follows_poll: bool = False
+    is_unknown: bool = False  # whether a dry run lacks the values that it stores
+
+
+class _Race(NamedTuple):
+    """Between the accesses with these two tags, which are equal for lanes of one instruction."""
+
+    cell: int
+    tag: int
+    earlier: int
+    cause: str
 
 
 class _Shadow:
     """For each `granule` bytes: the last write and its value, the last read, and a read by another wave before that."""
 
     def __init__(self, cells: int, granule: int) -> None:
-        self.granule, self.is_read = granule, False
+        self.granule, self.is_read, self.is_written = granule, False, False
         self.writer, self.reader, self.other_reader = (np.zeros(cells, np.int64) for _ in range(3))
         self.content = np.zeros(cells * granule, np.uint8)
 
@@ -57,27 +76,26 @@ class _Shadow:
 
 class Races(Observer):
     def __init__(self, reporter: Reporter) -> None:
-        machine = reporter.machine
-        self.machine, self.reporter, self.ordering = machine, reporter, Ordering()
-        self._events = [_Moment(0, "read", Doubt.NONE)]
+        self.machine, self.reporter, self.ordering = reporter.machine, reporter, Ordering()
+        self._moments = [_Moment(0, "read", Doubt.NONE)]
         self._is_atomic = bytearray(1)  # by time; a coherent read counts
-        self._logs: dict[Allocation, list[_Logged]] = defaultdict(list)
+        self._logs: dict[Allocation, list[Logged]] = defaultdict(list)
         self._kinds: dict[Allocation, set[str]] = defaultdict(set)
         self._shadows: dict[Allocation, _Shadow] = {}
         self._logged_bytes = 0
         self._reached: dict[int, set[int] | None] = {}
         self._writing: dict[int, int] = defaultdict(int)  # by instruction: the waves, as bits, that write with it
-        self._all_waves = (1 << machine.setup.waves) - 1
-        self._found: set[tuple[int, int]] = set()
-        self._has_fences = any(each.decoded.effect == "fence" for each in machine.code.instructions)
+        self._all_waves = (1 << self.machine.setup.waves) - 1
+        self._races: dict[tuple[int, int], _Race] = {}  # of the allocation being replayed, by their two instructions
 
-    def _barriers(self, batch: Batch) -> np.ndarray:
-        if self not in batch.notes:
-            batch.notes[self] = np.zeros(batch.shape[0], np.int64)
-        return batch.notes[self]
+    def _visibility(self, batch: Batch) -> Visibility:
+        return batch.notes.get(self) or batch.notes.setdefault(self, Visibility(batch))
+
+    def block(self, waves: Waves, block: Block) -> None:
+        self._visibility(waves.batch).enter(waves, block, len(self._moments))
 
     def release(self, batch: Batch, groups: np.ndarray) -> None:
-        self._barriers(batch)[groups] = len(self._events)
+        self._visibility(batch).barrier(groups, len(self._moments))
 
     def lds(self, waves: Waves, access: Access) -> None:
         if access.kind != "read" and self._writing[access.instruction] != self._all_waves:
@@ -85,29 +103,32 @@ class Races(Observer):
             self._writing[access.instruction] |= int(((1 << waves.waves) * taking_part).sum())
 
     def access(self, waves: Waves, access: Access) -> None:
-        allocation = access.allocation
+        allocation, now, visibility = access.allocation, len(self._moments), self._visibility(waves.batch)
         self.lds(waves, access)
+        visibility.reach(access.instruction, now)
+        if access.kind != "read" or access.coherent:
+            visibility.accessed(waves, access.kind == "write", now)
         if allocation is None or access.offsets is None or waves.registers[STALE] is not ZERO:
             return
         if allocation.address in (ARGUMENTS, HOSTCALL):
             return
-        who = waves.batch.ordinals[waves.groups, None, None] << WAVE_BITS | waves.waves[:, None]
-        tags, kinds = who | len(self._events) << 32, self._kinds[allocation]
+        tags = waves.batch.ordinals[waves.groups, None, None] << WAVE_BITS | waves.waves[:, None] | now << 32
         # A store by one lane that bypasses the caches counts as an atomic: that is how kernels raise a flag.
         is_flag = access.kind == "write" and access.coherent and _is_one_lane(access)
-        is_coherent = access.kind == "atomic" or access.coherent
+        is_coherent, kinds = access.kind == "atomic" or access.coherent, self._kinds[allocation]
         doubt, follows_poll = self.reporter.doubt, self.reporter.has_polled
-        self._events.append(_Moment(access.instruction, access.kind, doubt, is_coherent, follows_poll))
+        self._moments.append(
+            _Moment(access.instruction, access.kind, doubt, is_coherent, follows_poll, access.data is None)
+        )
         self._is_atomic.append(is_flag or (is_coherent and access.kind != "write"))
         kinds.add("flag" if is_flag else access.kind)
-        barriers, releases = self._barriers(waves.batch)[waves.groups], access.releases
-        if is_flag:
-            releases = TRUE
+        releases, horizons = TRUE if is_flag else access.releases, visibility.horizons
         if releases is not None or (access.coherent and access.kind == "read" and kinds & {"atomic", "flag"}):
+            times = (horizons.ordered, horizons.published, horizons.published_for_others)
             lanes = access.offsets + allocation.address, tags, FALSE if releases is None else releases
-            acquires = access.coherent and not is_flag
-            self.ordering.log.append((picked(access.active, *lanes, barriers[:, None, None]), acquires))
-        self._logs[allocation].append(_Logged(access, access.offsets, tags, barriers))
+            signals = picked(access.active, *lanes, *(each[waves.where][..., None] for each in times))
+            self.ordering.log.append(Signals(access.coherent and not is_flag, *signals))
+        self._logs[allocation].append(Logged(access, tags, waves.groups, horizons))
         self._logged_bytes += 1000 + access.offsets.nbytes + (0 if access.data is None else access.data.nbytes)
         if self._logged_bytes > _MOST_LOGGED_BYTES and not self.machine.dry:
             for each in list(self._logs):
@@ -121,33 +142,33 @@ class Races(Observer):
 
     def _replay(self, allocation: Allocation) -> None:
         log, shadow = self._logs.pop(allocation), self._shadows.get(allocation)
-        alignments = (int(np.bitwise_or.reduce(entry.offsets, None)) | entry.access.size for entry in log)
+        alignments = (
+            int(np.bitwise_or.reduce(np.asarray(each.access.offsets), None)) | each.access.size for each in log
+        )
         granule = math.gcd(16, shadow.granule if shadow else 16, *(bits & -bits for bits in alignments))
         touched = None
-        if self.machine.dry:  # the allocation may be far larger than this machine's memory
-            touched = np.unique(np.concatenate([np.unique(_cells(entry, granule)) for entry in log]))
-        if shadow is None:
-            count = (allocation.nbytes // 16 + 2) * 16 // granule if touched is None else len(touched)
-            shadow = self._shadows[allocation] = _Shadow(count, granule)
+        if self.machine.dry:  # The allocation may be far larger than this machine's memory.
+            touched = np.unique(np.concatenate([np.unique(each.cells(granule)) for each in log]))
+        count = (allocation.nbytes // 16 + 2) * 16 // granule if touched is None else len(touched)
+        is_whole, shadow = shadow is None, self._shadows.setdefault(allocation, shadow or _Shadow(count, granule))
         shadow.refine(granule)
-        for entry in log:
-            access, where = entry.access, _cells(entry, granule)
-            arrays = [where if touched is None else np.searchsorted(touched, where), entry.tags[..., None]]
-            if access.kind == "write" and access.data is not None:
-                arrays.append(
-                    np.ascontiguousarray(as_elements(access.data, access.size))[..., None].view(f"V{granule}")
-                )
-            cells, tags, *values = picked(None if access.active is None else access.active[..., None], *arrays)
-            if access.kind == "read":
-                self._read(entry, shadow, cells, tags, touched)
-            else:
-                self._write(entry, shadow, cells, tags, values[0] if values else None, touched)
+        self._find(shadow, (Lanes.of(each, granule, touched) for each in log))
+        if is_whole and self._races and "read" in self._kinds[allocation]:
+            accesses = without_reads_of_own_stores([Lanes.of(each, granule, touched) for each in log])
+            self._find(_Shadow(count, granule), accesses)
+        for race in self._races.values():
+            self._report(allocation, int(race.cell if touched is None else touched[race.cell]) * granule, race)
 
-    def _read(
-        self, entry: _Logged, shadow: _Shadow, cells: np.ndarray, tags: np.ndarray, touched: np.ndarray | None
-    ) -> None:
-        if self._kinds[entry.access.allocation] != {"read"}:  # type: ignore[index]
-            self._compare(entry, shadow, cells, tags, shadow.writer[cells], touched)
+    def _find(self, shadow: _Shadow, accesses: Iterable[Lanes]) -> None:
+        self._races = {}
+        for lanes in accesses:
+            if len(lanes.cells):
+                (self._read if lanes.logged.access.kind == "read" else self._write)(lanes, shadow)
+
+    def _read(self, lanes: Lanes, shadow: _Shadow) -> None:
+        _, cells, tags, _ = lanes
+        if shadow.is_written:
+            self._compare(lanes, shadow, shadow.writer[cells])
         old, shadow.is_read = shadow.reader[cells], True
         shadow.reader[cells[::-1]] = tags[::-1]
         kept = shadow.reader[cells]
@@ -156,99 +177,123 @@ class Races(Observer):
         for others in (tags != kept, workgroup_of(tags ^ kept) != 0):  # another workgroup's read is the better witness
             shadow.other_reader[cells[others]] = tags[others]
 
-    def _write(
-        self, entry: _Logged, shadow: _Shadow, cells: np.ndarray, tags: np.ndarray, values: np.ndarray | None,
-        touched: np.ndarray | None,
-    ) -> None:  # fmt: skip
-        content = shadow.content.view(f"V{shadow.granule}")
+    def _write(self, lanes: Lanes, shadow: _Shadow) -> None:
+        logged, cells, tags, values = lanes
         if shadow.is_read:
             for readers in (shadow.reader, shadow.other_reader):
-                self._compare(entry, shadow, cells, tags, readers[cells], touched)
-        self._compare(entry, shadow, cells, tags, shadow.writer[cells], touched, values)
+                self._compare(lanes._replace(values=None), shadow, readers[cells])
+        if shadow.is_written:
+            self._compare(lanes, shadow, shadow.writer[cells])
+        # Numbering the lanes shows those that share a cell with a later one.
+        shadow.writer[cells] = numbers = np.arange(len(cells))
+        winners, shadow.is_written = shadow.writer[cells], True
         shadow.writer[cells] = tags
         if values is not None:
-            content.put(cells, values)
-        if entry.access.kind == "write" and not np.array_equal(winners := shadow.writer[cells], tags):
-            self._compare(entry, shadow, cells, tags, winners, touched, values)
+            shadow.content.view(values.dtype).put(cells, values)
+        if logged.access.kind == "write" and not np.array_equal(winners, numbers):
+            self._compare(lanes, shadow, tags[winners])
+            self._compare_lanes(lanes, shadow, np.flatnonzero((winners != numbers) & (tags == tags[winners])), winners)
 
-    def _compare(
-        self, entry: _Logged, shadow: _Shadow, cells: np.ndarray, tags: np.ndarray, earlier: np.ndarray,
-        touched: np.ndarray | None, values: np.ndarray | None = None,
-    ) -> None:  # fmt: skip
-        """Reports accesses that are not ordered after `earlier`. Writing the same value again is no race."""
+    def _compare_lanes(self, lanes: Lanes, shadow: _Shadow, losers: np.ndarray, winners: np.ndarray) -> None:
+        """`losers` store to a cell that a later lane of their wave stores to as well."""
+        (access, *_), cells, tags, values = lanes
+        code, index, cause = self.machine.code, access.instruction, "race between lanes"
+        wrong = losers[:0] if values is None else losers[values[losers] != values[winners[losers]]]
+        if len(losers) and not len(wrong) and (loads := updated_loads(code, index)) and shadow.is_read:
+            times = shadow.reader[cells[losers]] >> 32
+            updating = [time for time in np.unique(times).tolist() if self._moments[time].instruction in loads]
+            is_spread = (
+                not self.reporter.front_end.repeats_loads and cells.max() - cells.min() >= access.size // shadow.granule
+            )
+            if updating and (is_spread or is_scatter(code, index)):
+                wrong, cause = losers[np.isin(times, updating)], "lost update"
+        if len(losers) and not len(wrong) and values is None and is_scatter(code, index):
+            wrong = losers
+        for at in wrong[:1]:
+            self._races.setdefault((index, -1), _Race(int(cells[at]), int(tags[at]), int(tags[at]), cause))
+
+    def _compare(self, lanes: Lanes, shadow: _Shadow, earlier: np.ndarray) -> None:
+        """Finds the lanes that are not ordered after `earlier`. Writing the same value again is no race."""
+        logged, cells, tags, values = lanes
         if not earlier.any() or not len(at := np.flatnonzero(((earlier ^ tags) & WHO != 0) & (earlier != 0))):
             return
-        now, times = int(tags[0]) >> 32, earlier[at] >> 32
-        barriers = entry.barriers[np.searchsorted(workgroup_of(entry.tags[:, 0, 0]), workgroup_of(tags[at]))]
-        suspect = (workgroup_of(earlier[at] ^ tags[at]) != 0) | (times >= barriers)
+        now, times, kind = int(tags[0]) >> 32, earlier[at] >> 32, logged.access.kind
+        # A plain load may hit in a cache. Any other access only needs an earlier store to have been carried out.
+        is_cached = kind == "read" and not logged.access.coherent
+        horizon = logged.horizon("visible" if is_cached else "complete", tags[at])
+        suspect = (workgroup_of(earlier[at] ^ tags[at]) != 0) | (times >= horizon)
         atomic = np.frombuffer(self._is_atomic, bool)[times]
         if self._is_atomic[now]:
             suspect &= ~atomic
         if values is not None:
             suspect &= atomic | (shadow.content.view(values.dtype)[cells[at]] != values[at])
         at = at[suspect]
-        reads = tags[at] if entry.access.kind == "read" else earlier[at]
+        reads = tags[at] if kind == "read" else earlier[at]
         used = np.zeros(len(at), np.int64)
         for time in np.unique(reads >> 32).tolist():
-            used[reads >> 32 == time] = self._users(self._events[time])
+            used[reads >> 32 == time] = self._users(self._moments[time])
         at = at[used >> (reads & 31) & 1 != 0]
-        # Check one access for each pair of workgroups. The last wave's is the least likely to have been released.
-        at = at[np.argsort(-(earlier[at] & 31), kind="stable")]
+        # Check one access for each pair of workgroups. The last waves are the least likely to have synchronised.
+        at = at[np.lexsort((-(tags[at] & 31), -(earlier[at] & 31)))]
         at = at[np.unique(earlier[at] >> WAVE_BITS ^ workgroup_of(tags[at]) * 0x9E3779B97F4A7C1, return_index=True)[1]]
-        for cell, tag, other in zip(cells[at].tolist(), tags[at].tolist(), earlier[at].tolist(), strict=True):
-            first, second = self._events[other >> 32], self._events[tag >> 32]
-            if (pair := (second.instruction, first.instruction)) in self._found:
-                continue
-            is_ordered = workgroup_of(tag ^ other) != 0 and self.ordering.holds(other, tag)
-            is_stale = first.kind == "write" and not (self._has_fences or first.coherent or second.coherent)
-            if is_stale or not is_ordered:
-                self._found.add(pair)
-                offset = int(cell if touched is None else touched[cell]) * shadow.granule
-                self._report(entry.access, offset, tag, other, is_ordered)
+        ordered, fresh = (logged.horizon(name, tags[at]).tolist() for name in ("ordered", "fresh"))
+        for cell, tag, other, *limits in zip(
+            cells[at].tolist(), tags[at].tolist(), earlier[at].tolist(), ordered, fresh, strict=True
+        ):
+            pair = logged.access.instruction, self._moments[other >> 32].instruction
+            if pair not in self._races and (cause := self._cause(tag, other, is_cached, *limits)):
+                self._races[pair] = _Race(cell, tag, other, cause)
 
-    def _users(self, event: _Moment) -> int:
+    def _cause(self, tag: int, other: int, is_cached: bool, ordered: int, fresh: int) -> str | None:
+        """Why the access `other` may not take effect before `tag`, or None if it does."""
+        first, holds = self._moments[other >> 32], functools.partial(self.ordering.holds, other, tag)
+        if not workgroup_of(tag ^ other):
+            if other >> 32 >= ordered:
+                return "race between waves"
+            return "race past a barrier" if first.kind == "write" else None
+        must_publish = first.kind == "write" and not first.coherent
+        if holds(must_publish, fresh if is_cached else None):
+            return None
+        if not holds():
+            return "race between workgroups"
+        return "race without an acquire" if holds(must_publish) else "race without a release"
+
+    def _users(self, moment: _Moment) -> int:
         """The waves, as bits, that use what this instruction reads."""
-        if event.kind != "read" or not self.reporter.front_end.repeats_loads:
+        if moment.kind != "read" or not self.reporter.front_end.repeats_loads:
             return -1
-        if event.instruction not in self._reached:
-            self._reached[event.instruction] = writes_reached(
-                self.machine.code.kernel, self.machine.code.steps, event.instruction
+        if moment.instruction not in self._reached:
+            self._reached[moment.instruction] = writes_reached(
+                self.machine.code.kernel, self.machine.code.steps, moment.instruction
             )
-        if (writes := self._reached[event.instruction]) is None:
+        if (writes := self._reached[moment.instruction]) is None:
             return -1
         return functools.reduce(operator.or_, (self._writing[index] for index in writes), 0)
 
-    def _report(self, access: Access, offset: int, tag: int, other: int, is_relaxed: bool) -> None:
-        machine, event, earlier = self.machine, self._events[tag >> 32], self._events[other >> 32]
-        assert access.allocation
-        reporter, what = self.reporter, "an address"
-        if pointer := machine.pointer_to(access.allocation, offset):
-            element = (access.allocation.address + offset - pointer.address) // pointer.itemsize
+    def _report(self, allocation: Allocation, offset: int, race: _Race) -> None:
+        (_, tag, other, cause), reporter, what = race, self.reporter, "an address"
+        moment, earlier = self._moments[tag >> 32], self._moments[other >> 32]
+        if pointer := self.machine.pointer_to(allocation, offset):
+            element = (allocation.address + offset - pointer.address) // pointer.itemsize
             what = f"element {element:,} of `{pointer.name}`"
         who, whom = (reporter.workgroup(workgroup_of(each)) for each in (tag, other))
-        if who == whom:
-            who, whom = f"wave {tag & 31} of {who}", f"wave {other & 31}"
-            missing, cause = "barrier", "race between waves"
-        elif is_relaxed:
-            missing, cause = "fence", "race without a fence"
+        if cause == "lost update":
+            message = f"several lanes of {who} add to {what} at once, and all but one of their updates are lost"
+        elif cause == "race between lanes":
+            message = f"lanes of {who} store different values to {what} with one instruction"
         else:
-            missing, cause = "atomic or lock", "race between workgroups"
-        message = (
-            f"{who} {VERBS[event.kind]} {what}, which {whom} {VERBS[earlier.kind]} "
-            f"at line {reporter.place(earlier.instruction).line}, with no {missing} between them"
-        )
-        doubt = max(event.doubt, earlier.doubt)
-        if machine.dry and event.kind == earlier.kind == "write" and access.data is None:
+            who, whom = (f"wave {tag & 31} of {who}", f"wave {other & 31}") if who == whom else (who, whom)
+            message = (
+                f"{who} {VERBS[moment.kind]} {what}, which {whom} {VERBS[earlier.kind]} "
+                f"at line {reporter.place(earlier.instruction).line}, with {_MISSING[cause]}"
+            )
+        doubt = max(moment.doubt, earlier.doubt)
+        if moment.kind == earlier.kind == "write" and moment.is_unknown and cause != "lost update":
             doubt = max(doubt, Doubt.POSSIBLE)  # Two writes are harmless if they store the same value.
-        if workgroup_of(tag ^ other) and (event.follows_poll or earlier.follows_poll):
+        if workgroup_of(tag ^ other) and (moment.follows_poll or earlier.follows_poll):
             doubt = Doubt.UNKNOWN  # The workgroups did not wait for each other as they would with real values.
-        reporter.fault("race", access.instruction, message, doubt, cause=cause)
+        reporter.fault("race", moment.instruction, message, doubt, cause=cause)
 
 
 def _is_one_lane(access: Access) -> bool:
     return access.active is not None and bool((np.count_nonzero(access.active, axis=(1, 2)) <= 1).all())
-
-
-def _cells(entry: _Logged, granule: int) -> np.ndarray:
-    first = (entry.offsets >> granule.bit_length() - 1)[..., None]
-    return first if entry.access.size == granule else first + np.arange(entry.access.size // granule)

@@ -2,18 +2,22 @@
 
 from typing import Any
 
+import numpy as np
+
 from rooflab.checks.findings import Doubt, Findings, UncheckedKind
 from rooflab.checks.front_end import FrontEnd
 from rooflab.checks.rules import Fault
-from rooflab.emulator.machine import Machine
+from rooflab.emulator.machine import Machine, Waves
+from rooflab.emulator.registers import STALE
 from rooflab.isa.places import Place
 
 _COSTS = {
     "out-of-bounds": "the card touches whatever lies there, or faults",
     "offset-overflow": "the access lands before the {buffer}, where the card faults or touches other memory",
-    "outside-view": "it touches the rest of the {buffer} that the view was taken from",
+    "outside-view": "it reads other data in the {buffer} that the view was taken from",
     "race": "the result depends on which runs first",
     "missing-wait": "the old value is used whenever memory is slow",
+    "lane-mask": "lanes 32 to 63 are left out of the result",
     "deadlock": "the kernel never ends",
     "device-assert": "the card aborts the kernel",
     "unsupported-instruction": "the launch was not emulated to its end, which says nothing about the kernel",
@@ -36,6 +40,14 @@ class Reporter:
         while len(ids) > 1 and self.machine.dispatch.grid[len(ids) - 1] == 1:
             ids.pop()
         return f"{self.front_end.workgroup} {ids[0] if len(ids) == 1 else tuple(ids)}"
+
+    def first_lane(self, waves: Waves, addresses: np.ndarray, wrong: np.ndarray) -> tuple[int, str] | None:
+        """The first wrong lane's address and workgroup. Waves with stale values from a skipped loop are left out."""
+        spread, wrong = np.broadcast_arrays(addresses, wrong & (waves.registers[STALE] == 0))
+        if not wrong.any():
+            return None
+        at = np.unravel_index(wrong.argmax(), wrong.shape)
+        return int(spread[at]), self.workgroup(waves.batch.ordinals[waves.groups[at[0]]])
 
     def fault(
         self, rule: str, index: int, message: str, doubt: Doubt | None = None, cost: str = "", cause: str = ""

@@ -1,5 +1,6 @@
 """The rules, and the records of what breaks one."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +19,8 @@ RULES = {
     "offset-overflow": ("error", "porting.md#the-numbers-are-wrong"),
     "race": ("error", "porting.md#the-numbers-are-wrong"),
     "missing-wait": ("error", "porting.md#the-numbers-are-wrong"),
+    "lane-mask": ("error", "{family}.md#execution-model"),
+    "fp8-range": ("error", "{family}.md#fp8"),
     "deadlock": ("error", "{family}.md#execution-model"),
     "device-assert": ("error", "porting.md#the-numbers-are-wrong"),
     "configs-disagree": ("error", "porting.md#the-numbers-are-wrong"),
@@ -25,7 +28,6 @@ RULES = {
     "regression": ("warning", "playbook.md#without-the-card"),
     "tuning-side-effect": ("warning", "porting.md#the-numbers-are-wrong"),
     "outside-view": ("warning", "porting.md#the-numbers-are-wrong"),
-    "fp8-range": ("warning", "{family}.md#fp8"),
     "fp32-dot": ("warning", "{family}.md#matrix-cores"),
     "no-matrix-core": ("warning", "{family}.md#matrix-cores"),
     "fp8-flavour": ("warning", "{family}.md#fp8"),
@@ -38,6 +40,11 @@ RULES = {
     "occupancy": ("note", "{family}.md#registers-and-occupancy"),
     "small-grid": ("note", "workloads.md#latency-bound"),
 }
+# A card does not start a launch that breaks one of these.
+REFUSALS = ("compile-error", "lds-overflow", "too-many-threads", "grid-too-large", "launch-refused")
+# Nor can a comment accept these, since the launch does not reach its end.
+_NOT_ACCEPTABLE = (*REFUSALS, "deadlock", "device-assert", "unsupported-instruction")
+_ACCEPTING = re.compile(r"(?:#|//|/\*|;).*\brooflab:\s*ignore\[([^\]]*)\]")
 SEVERITIES = ("error", "warning", "note")
 
 
@@ -74,6 +81,12 @@ class Finding:
         place, (severity, guide) = fault.place or kernel.place, RULES[fault.rule]
         guide = f"knowledge/{guide.format(family=kernel.architecture.guide)}"
         return cls(fault.rule, severity, *place, kernel.source(place), fault.message, fault.cost, fault.fix, guide)
+
+
+def is_accepted(rule: str | None, source: str) -> bool:
+    """Whether a source line has the comment `rooflab: ignore[RULE]`, which may list several rules."""
+    comment = _ACCEPTING.search(source)
+    return comment is not None and rule in re.findall(r"[\w-]+", comment[1]) and rule not in _NOT_ACCEPTABLE
 
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:

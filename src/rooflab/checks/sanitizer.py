@@ -9,11 +9,14 @@ from rooflab.checks.bounds import Bounds
 from rooflab.checks.counters import Tally
 from rooflab.checks.findings import Findings
 from rooflab.checks.front_end import FrontEnd
+from rooflab.checks.hazards import Hazards
+from rooflab.checks.lane_masks import LaneMasks
 from rooflab.checks.lds_races import LdsRaces
 from rooflab.checks.races import Races
 from rooflab.checks.reporter import Reporter
 from rooflab.checks.stops import Stops
 from rooflab.checks.trace import Counters, Trace
+from rooflab.checks.views import Views
 from rooflab.checks.waits import Waits
 from rooflab.emulator.machine import Machine, Observer
 
@@ -39,11 +42,18 @@ class Sanitizer:
 
     def address_checks(self) -> list[Observer]:
         """Those that need only the addresses of global memory."""
-        return [Stops(self.reporter), Bounds(self.reporter), self.tally]
+        return [Stops(self.reporter), Bounds(self.reporter), Views(self.reporter), self.tally]
 
     def all_checks(self) -> list[Observer]:
-        waits = Waits(self.reporter)
-        return [*self.address_checks(), waits, Races(self.reporter), LdsRaces(self.reporter, waits, self.tally)]
+        reporter, waits = self.reporter, Waits(self.reporter)
+        checks = [
+            *self.address_checks(),
+            waits,
+            Hazards(reporter),
+            Races(reporter),
+            LdsRaces(reporter, waits, self.tally),
+        ]
+        return [*checks, LaneMasks(reporter)] if self.machine.lanes == 64 else checks
 
     def execution(self, has_ended: bool) -> Execution:
         (counters, trace), front_end = self.tally.summary(), self.reporter.front_end

@@ -1,4 +1,4 @@
-"""Finds a register that is used before the wait for its load, and knows which writes to LDS are still in flight."""
+"""Finds a register that is used before the wait for its load, and knows which accesses to LDS are still in flight."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from rooflab.emulator.code import Block
 from rooflab.emulator.machine import Observer, Waves
 from rooflab.emulator.registers import AGPR, VGPR, WAITS, collapse, uniform
 
-# Vector memory and LDS operations each finish in order, scalar loads in any. No counter holds more than 63.
+# No counter holds more than 63.
 _QUEUES, _DEPTH = ("load", "lds", "scalar"), 63
 _Queues = tuple[tuple[int, ...], ...]
 
@@ -20,7 +20,7 @@ _Queues = tuple[tuple[int, ...], ...]
 class _Passage(NamedTuple):
     """The effect of a block on waves that enter it with given operations in flight. `state` numbers what is left.
 
-    `in_flight` has, for each LDS access and barrier, how many executions of each write to LDS are unfinished there.
+    `in_flight` has, for each LDS access and barrier, how many executions of each access to LDS are unfinished there.
     """
 
     state: np.ndarray
@@ -67,7 +67,7 @@ class Waits(Observer):
         for step in block.steps:
             if step.decoded.waits:
                 for name, count in step.decoded.waits:
-                    if name in queues and (name != "scalar" or not count):
+                    if name in queues and (not count or self._is_in_order(name, queues[name])):
                         queues[name] = queues[name][max(0, len(queues[name]) - count) :]
                 pending = self._pending(queues)
             # A later load of the same ordered queue may overwrite a register.
@@ -78,7 +78,7 @@ class Waits(Observer):
                         early.append((step.index, load, key))
             if step.unit == "lds" or step.writes_lds or step.decoded.effect == "barrier":
                 in_flight[step.index] = Counter(
-                    n for name in ("load", "lds") for n in queues[name] if self.steps[n].writes_lds
+                    n for name in ("load", "lds") for n in queues[name] if self._touches_lds(n)
                 )
             if step.queue in queues:
                 queues[step.queue] = (*queues[step.queue], step.index)[-_DEPTH:]
@@ -89,6 +89,15 @@ class Waits(Observer):
             matter = (n for n, index in enumerate(flying) if self.steps[index].writes or self.steps[index].writes_lds)
             queues[name] = flying[next(matter, len(flying)) :]
         return _Passage(uniform(self._numbers.setdefault(tuple(queues.values()), len(self._numbers))), early, in_flight)
+
+    def _touches_lds(self, index: int) -> bool:
+        step = self.steps[index]
+        return step.writes_lds or (step.unit == "lds" and step.decoded.effect == "load")
+
+    def _is_in_order(self, name: str, queue: tuple[int, ...]) -> bool:
+        """Scalar loads finish in any order, and on CDNA so do flat instructions. Only a wait for all covers those."""
+        is_cdna = self.reporter.machine.code.architecture.generation == 9
+        return name != "scalar" and not (is_cdna and any(self.steps[index].name.startswith("flat_") for index in queue))
 
     def _pending(self, queues: Mapping[str, tuple[int, ...]]) -> dict[int, list[tuple[int, int]]]:
         pending: dict[int, list[tuple[int, int]]] = {}

@@ -116,6 +116,8 @@ class Code:
         # Whether the MODE register may ever ask for anything but IEEE arithmetic.
         self.follows_mode = sets_mode or kernel.descriptor["float_denorm_mode_32"] != 3
         self.word_atomics = _word_atomics(kernel)
+        self.copies_to_lds = any(each.decoded.is_global_load and "lds" in each.text for each in self.instructions)
+        self.atomics = [each.name for each in self.instructions if each.decoded.effect == "atomic"]
         self.swaps = any("atomic_cmpswap" in each.name for each in self.instructions)
         self.calls_host = any(each.kind == "hidden_hostcall_buffer" for each in kernel.parameters)
         self._blocks: dict[int, Block] = {}
@@ -133,12 +135,17 @@ class Code:
             for index in range(start, len(self.instructions)):
                 if control or (steps and index in self.flow.blocks):
                     break
-                self.steps[index] = step = self._decode(self, index)
-                steps.append(step)
+                steps.append(step := self.step(index))
                 control = step if step.is_control else None
             places = [self.instructions[step.index].place for step in steps]
             block = self._blocks[start] = Block(start, steps, control, places)
         return block
+
+    def step(self, index: int) -> Step:
+        """It is decoded if no wave has reached it yet."""
+        if index not in self.steps:
+            self.steps[index] = self._decode(self, index)
+        return self.steps[index]
 
     def all_steps(self) -> list[Step]:
         steps: list[Step] = []

@@ -89,6 +89,19 @@ class Dataflow:
         inside, is_replaced = self._last_writes(key, start, index, index)
         return frozenset(inside) if is_replaced else self._reaching(start, key).union(inside)
 
+    def may_be_initial(self, use: Use) -> bool:
+        """Whether a register may still hold the value that the wave started with."""
+        index, key = use
+        work = [(self.flow.block_at(index).start, index)]
+        seen = set(work)
+        for start, stop in work:
+            if not self._last_writes(key, start, stop, None)[1]:
+                if not self.flow.before[start]:
+                    return True
+                work += (fresh := {(each, self.flow.blocks[each].stop) for each in self.flow.before[start]} - seen)
+                seen |= fresh
+        return False
+
     @functools.cached_property
     def steering(self) -> frozenset[int]:
         """The branches and the writes of EXEC, with the instructions that they depend on."""

@@ -9,13 +9,25 @@ from typing import NamedTuple
 class Pointer(NamedTuple):
     """A named view of memory that the kernel is given, directly or inside another argument.
 
-    `span` is the bytes from its first element to the end of its last. By default it may reach all of its allocation.
+    `shape` and `strides` count elements. Without a shape it may reach all of its allocation, as in C.
+    `argument_offset` is where the arguments hold it, which tells the accesses through it from those through another.
     """
 
     name: str
     address: int
     itemsize: int = 1
-    span: int | None = None
+    shape: tuple[int, ...] | None = None
+    strides: tuple[int, ...] = ()
+    argument_offset: int | None = None
+
+    @property
+    def span(self) -> int | None:
+        """The bytes from its first element to the end of its last."""
+        if self.shape is None:
+            return None
+        return self.itemsize * (
+            1 + sum((count - 1) * step for count, step in zip(self.shape, self.strides, strict=True))
+        )
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from rooflab.emulator.dispatch import Dispatch, Pointer
 from rooflab.emulator.hostcall import Hostcall
 from rooflab.emulator.lds import Lds
 from rooflab.emulator.memory import ARGUMENTS, HOSTCALL, IMAGE, SLOT_BITS, Allocation, Memory
+from rooflab.emulator.order import StartOrder
 from rooflab.emulator.registers import WaveRegisters
 from rooflab.emulator.start import argument_bytes, loaded_image
 from rooflab.emulator.stops import Stopped
@@ -100,12 +101,16 @@ class Machine:
     `actions` gives what to execute for a block, and `before` and `after` are called around single instructions.
     `version` grows when global memory changes. `polled` is a checksum of the last coherent read's addresses, or -1.
     From those two, the scheduler tells when a loop is waiting for another workgroup.
+    The `seed` chooses the order in which workgroups start, and the `lane_order` in which an atomic's lanes take effect.
     """
 
-    def __init__(self, setup: Setup, workgroups: np.ndarray | None = None) -> None:
+    def __init__(self, setup: Setup, workgroups: np.ndarray | None = None, seed: int = 0) -> None:
         self.setup, self.code, self.dispatch, self.workgroups = setup, setup.code, setup.dispatch, workgroups
         self.lanes, self.dry = self.code.architecture.wave_size, workgroups is not None
         self.count = self.dispatch.workgroups if workgroups is None else len(workgroups)
+        random = np.random.default_rng(seed) if self.code.atomics and not self.dry else None
+        self._start_order = StartOrder(self.count, setup.resident, random) if random else None
+        self.lane_order = random.permutation(self.lanes) if random else np.arange(self.lanes)
         self.arguments = argument_bytes(self.code.kernel, self.dispatch)
         self.hostcall = Hostcall() if self.code.calls_host else None
         given = {ARGUMENTS: self.arguments, IMAGE: loaded_image(self.code.kernel)}
@@ -126,6 +131,7 @@ class Machine:
     def ids(self, ordinals: Any) -> list[np.ndarray]:
         """The position along each axis of the grid, for workgroups that are numbered in the order of their start."""
         linear = ordinals if self.workgroups is None else self.workgroups[ordinals]
+        linear = self._start_order.linear_ids(linear) if self._start_order else linear
         x, y, _ = self.dispatch.grid
         return [linear % x, linear // x % y, linear // (x * y)]
 

@@ -52,7 +52,10 @@ def _batch_size(machine: Machine) -> int:
     lanes = (
         _CONTENDING_LANES if machine.code.swaps else min(max(_BATCH_DWORDS // registers, _FEWEST_LANES), _MOST_LANES)
     )
-    return max(1, lanes // (machine.lanes * machine.setup.waves))
+    size = max(1, lanes // (machine.lanes * machine.setup.waves))
+    # A batch runs in step. An exchange that is early in the code would then always come before the others' atomics.
+    has_exchange = any("_atomic_swap" in name for name in machine.code.atomics)
+    return min(size, max(1, machine.count // 2)) if has_exchange else size
 
 
 def _run_batches(machine: Machine, progress: ShowProgress | None) -> None:

@@ -12,14 +12,14 @@ from rooflab.isa.kernel import Kernel
 # The last word of the descriptor through which gfx90a reaches scratch.
 SCRATCH_DESCRIPTOR = 0x5C7A7C40
 # The dispatch packet and the queue lie before the arguments.
-_PACKET_BYTES = 512
+PACKET_BYTES = 512
 
 
 def argument_bytes(kernel: Kernel, dispatch: Dispatch) -> np.ndarray:
     """The dispatch packet, then the kernel's arguments, hidden ones included."""
     sizes = [min(ALL_BITS, count * size) for count, size in zip(dispatch.grid, dispatch.block, strict=True)]
     lds_bytes = kernel.static_lds_bytes + dispatch.lds_bytes
-    packet = struct.pack("<4x3H2x3I4xI", *dispatch.block, *sizes, lds_bytes).ljust(_PACKET_BYTES, b"\0")
+    packet = struct.pack("<4x3H2x3I4xI", *dispatch.block, *sizes, lds_bytes).ljust(PACKET_BYTES, b"\0")
     declared = max((each.offset + each.size for each in kernel.parameters), default=0)
     data = bytearray(packet + dispatch.arguments.ljust(declared, b"\0") + bytes(128))
     hidden = {
@@ -33,7 +33,7 @@ def argument_bytes(kernel: Kernel, dispatch: Dispatch) -> np.ndarray:
     for offset, size, kind in kernel.parameters:
         if kind.startswith("hidden_"):
             value = hidden.get(kind.removeprefix("hidden_"), 0).to_bytes(8, "little")
-            data[_PACKET_BYTES + offset : _PACKET_BYTES + offset + size] = value[:size].ljust(size, b"\0")
+            data[PACKET_BYTES + offset : PACKET_BYTES + offset + size] = value[:size].ljust(size, b"\0")
     return np.frombuffer(data, np.uint8)
 
 
@@ -45,6 +45,13 @@ def loaded_image(kernel: Kernel) -> np.ndarray:
     return np.frombuffer(image, np.uint8)
 
 
+def preloaded_arguments(kernel: Kernel) -> dict[int, int]:
+    """The SGPRs that hold arguments when a wave starts, each with its offset. They are the last of the user SGPRs."""
+    settings = kernel.descriptor
+    count, first = (settings.get(f"user_sgpr_kernarg_preload_{name}", 0) for name in ("length", "offset"))
+    return {settings["user_sgpr_count"] - count + n: 4 * (first + n) for n in range(count)}
+
+
 def set_registers(
     waves: WaveRegisters, kernel: Kernel, dispatch: Dispatch, arguments: np.ndarray, ids: list[np.ndarray]
 ) -> None:
@@ -54,11 +61,11 @@ def set_registers(
     def pair(address: int) -> list[int]:
         return [address & ALL_BITS, address >> 32]
 
-    first = _PACKET_BYTES + 4 * settings.get("user_sgpr_kernarg_preload_offset", 0)
+    first = PACKET_BYTES + 4 * settings.get("user_sgpr_kernarg_preload_offset", 0)
     preloaded = arguments[first : first + 4 * settings.get("user_sgpr_kernarg_preload_length", 0)]
     offered = {
         "private_segment_buffer": [0, 0, ALL_BITS, SCRATCH_DESCRIPTOR], "dispatch_ptr": pair(ARGUMENTS),
-        "queue_ptr": pair(ARGUMENTS), "kernarg_segment_ptr": pair(ARGUMENTS + _PACKET_BYTES), "dispatch_id": [0, 0],
+        "queue_ptr": pair(ARGUMENTS), "kernarg_segment_ptr": pair(ARGUMENTS + PACKET_BYTES), "dispatch_id": [0, 0],
         "flat_scratch_init": [0, 0], "private_segment_size": [0],
         "kernarg_preload_length": preloaded.view("u4").tolist(),
     }  # fmt: skip

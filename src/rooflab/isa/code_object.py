@@ -187,7 +187,11 @@ def _descriptor(image: bytes, address: int, arch: str) -> dict[str, int]:
     }
     settings |= {f"user_sgpr_{name}": properties >> bit & 1 for bit, name in enumerate(_USER_SGPRS)}
     settings |= {f"system_sgpr_workgroup_id_{axis}": more >> bit & 1 for bit, axis in enumerate("xyz", 7)}
-    return settings if is_cdna else settings | {"wavefront_size32": is_wave32}
+    return (
+        settings
+        if is_cdna
+        else settings | {"wavefront_size32": is_wave32, "workgroup_processor_mode": resources >> 29 & 1}
+    )
 
 
 def _without_padding(function: Sequence[Instruction], arch: str) -> list[Instruction]:

@@ -18,6 +18,8 @@ Queue = Literal["load", "store", "lds", "scalar"]
 _WORD = re.compile(r",|(?:[^\s,(\[]|\((?:[^()]|\([^()]*\))*\)|\[[^\]]*\])+")
 _MODIFIER = re.compile(r"(\w+):(.*)")
 _MATRIX = re.compile(r"v_(mfma|smfmac|wmma|swmmac)_|wgmma\.mma_async|mma\.s|tcgen05\.mma")
+_MATRIX_SHAPE = re.compile(r"_(\d+)x(\d+)x(\d+)_?(?:(\d+)b_)?(\w+)")
+_TRANSCENDENTAL = re.compile(r"v_(s_)?(exp|log|rcp|rsq|sqrt|sin|cos)_")
 _ACCESS = re.compile(r"(s|s_buffer|global|buffer|flat|scratch)_(load|store|atomic)_")
 _WIDTH = re.compile(r"_(?:(?:dword)?x(\d+)|[us]?(byte|short)|[biuf](\d+))(?:_|$)")
 _CACHE = re.compile(r"buffer_(wbl2|inv|invl2|wbinvl1(_vol)?|gl[01]_inv)|global_(inv|wb|wbinv)")
@@ -38,7 +40,9 @@ class Decoded(NamedTuple):
 
     An access moves `bits` for each lane at each of its `addresses`, of which some LDS instructions have two. It
     `returns` data if it is a load, or an atomic that gives the old value. `waits` says how many operations of each
-    queue may still be in flight after a wait. Of PTX, only matrix instructions and global loads are recognised.
+    queue may still be in flight after a wait. An instruction for the caches
+    `writes_back` L2 or `invalidates` those in front of it. Of PTX, only matrix instructions and global loads are
+    recognised.
     """
 
     unit: Unit
@@ -48,6 +52,8 @@ class Decoded(NamedTuple):
     returns: bool = False
     is_scratch: bool = False
     waits: tuple[tuple[Queue, int], ...] = ()
+    writes_back: bool = False
+    invalidates: bool = False
 
     @property
     def is_vector_access(self) -> bool:
@@ -127,7 +133,10 @@ def _decode(name: str, text: str) -> Decoded:
         unit: Unit = "scalar" if name.startswith("s_") else "memory"
         return Decoded(unit, effect, _bits(name), returns=returns, is_scratch=bool(_SCRATCH.match(text)))
     if _CACHE.fullmatch(name):
-        return Decoded("memory", "fence" if _FENCE.match(text) else "cache")
+        writes_back, invalidates = "_wb" in name and "invl1" not in name, "inv" in name and name != "buffer_invl2"
+        return Decoded(
+            "memory", "fence" if _FENCE.match(text) else "cache", writes_back=writes_back, invalidates=invalidates
+        )
     if name.startswith("s_wait") and (waits := _waits(name, text)) is not None:
         return Decoded("scalar", "wait", waits=waits)
     if name.startswith("s_"):
@@ -186,3 +195,27 @@ def is_full_rate(name: str, arch: Architecture) -> bool:
         operand = "16" if "f16" in shape[3] else "i8" if "i8" in shape[3] else "f8"
         return int(shape[1]) * int(shape[2]) >= arch.full_rate_mk.get(operand, 0)
     return not (name.startswith("mma.") and arch.matrix != "mma")
+
+
+def is_transcendental(name: str) -> bool:
+    return bool(_TRANSCENDENTAL.match(name))
+
+
+def simds_of_a_cu(arch: Architecture) -> int:
+    """An architecture's rates are given for one CU."""
+    return 4 // arch.cus_per_multiprocessor
+
+
+def matrix_cycles(instruction: Instruction, arch: Architecture) -> tuple[float, str]:
+    """How long it keeps a SIMD's matrix core, from the target's rate for its dtype; and that dtype."""
+    shape = _MATRIX_SHAPE.search(instruction.name)
+    if not shape:
+        return 0, ""
+    m, n, k, kind = int(shape[1]), int(shape[2]), int(shape[3]), shape[5]
+    operations = 2 * m * n * k * int(shape[4] or (16 if m == 4 else 1))
+    kinds = {"xf32": "tf32", "f32": "fp32", "f64": "fp64", "f16": "fp16", "bf16": "bf16", "i": "int8"}
+    dtype = next((name for start, name in kinds.items() if kind.startswith(start)), "fp8")
+    if kind == "f8f6f4" and min(int(instruction.modifiers.get(side, 0)) for side in ("cbsz", "blgp")) > 1:
+        dtype = "fp4"
+    is_halved = dtype in ("fp16", "bf16", "fp8", "int8") and m > 4 and not is_full_rate(instruction.name, arch)
+    return operations * (1 + is_halved) * simds_of_a_cu(arch) / arch.rates[dtype], dtype

@@ -6,13 +6,11 @@ from collections import Counter
 from typing import NamedTuple
 
 from rooflab.hardware.architectures import Architecture
-from rooflab.isa.instructions import Decoded, Instruction, is_full_rate
+from rooflab.isa.instructions import Decoded, Instruction, is_transcendental, matrix_cycles, simds_of_a_cu
 from rooflab.isa.places import Place
 from rooflab.predict.work import MeanAccess, WavePath, Work
 
-_TRANSCENDENTAL = re.compile(r"v_(s_)?(exp|log|rcp|rsq|sqrt|sin|cos)_")
 _WIDE_INTEGER = re.compile(r"v_(mul_(lo|hi)_[ui]32|mad_(co_)?[ui]64)")
-_MATRIX_SHAPE = re.compile(r"_(\d+)x(\d+)x(\d+)_?(?:(\d+)b_)?(\w+)")
 
 
 class TimedStep(NamedTuple):
@@ -43,32 +41,12 @@ class Schedule(NamedTuple):
     runs: WavePath
 
 
-def _simds(arch: Architecture) -> int:
-    """Of one CU, for which the rates are given."""
-    return 4 // arch.cus_per_multiprocessor
-
-
-def matrix_cycles(instruction: Instruction, arch: Architecture) -> tuple[float, str]:
-    """How long it keeps a SIMD's matrix core, from the target's rate for its dtype; and that dtype."""
-    shape = _MATRIX_SHAPE.search(instruction.name)
-    if not shape:
-        return 0, ""
-    m, n, k, kind = int(shape[1]), int(shape[2]), int(shape[3]), shape[5]
-    operations = 2 * m * n * k * int(shape[4] or (16 if m == 4 else 1))
-    kinds = {"xf32": "tf32", "f32": "fp32", "f64": "fp64", "f16": "fp16", "bf16": "bf16", "i": "int8"}
-    dtype = next((name for start, name in kinds.items() if kind.startswith(start)), "fp8")
-    if kind == "f8f6f4" and min(int(instruction.modifiers.get(side, 0)) for side in ("cbsz", "blgp")) > 1:
-        dtype = "fp4"
-    is_halved = dtype in ("fp16", "bf16", "fp8", "int8") and m > 4 and not is_full_rate(instruction.name, arch)
-    return operations * (1 + is_halved) * _simds(arch) / arch.rates[dtype], dtype
-
-
 def _vector_cycles(name: str, arch: Architecture) -> float:
     plain = arch.wave_size // 32 if arch.is_rdna else 4
-    if _TRANSCENDENTAL.match(name) or (arch.is_rdna and _WIDE_INTEGER.match(name)):
+    if is_transcendental(name) or (arch.is_rdna and _WIDE_INTEGER.match(name)):
         return 4 * plain
     if "f64" in name:
-        return 2 * arch.wave_size * _simds(arch) / arch.rates["fp64_vector"]
+        return 2 * arch.wave_size * simds_of_a_cu(arch) / arch.rates["fp64_vector"]
     return plain
 
 
@@ -85,7 +63,7 @@ def _step(instruction: Instruction, access: MeanAccess, arch: Architecture) -> T
         is_exclusive = arch.is_rdna or dtype in ("fp32", "fp64")
         return TimedStep("matrix", place, amount=cycles, blocks=cycles if is_exclusive else 4, dtype=dtype, peak=cycles)
     if name.startswith("v_"):
-        cycles, at_peak = _vector_cycles(name, arch), access.flops * _simds(arch) / arch.rates["fp32_vector"]
+        cycles, at_peak = _vector_cycles(name, arch), access.flops * simds_of_a_cu(arch) / arch.rates["fp32_vector"]
         return TimedStep("alu", place, amount=cycles, peak=min(cycles, at_peak))
     if decoded.unit == "lds":
         return TimedStep("lds", place, amount=_lds_bytes(decoded, arch), access=access, queue="lds")

@@ -45,6 +45,8 @@ def _basis(account: Sequence[Entry], launches: Sequence[Launch], settings: Setti
         yield f"{checked:,} of {_counted(total, 'program')} checked"
     if lines := {line.place for each in launches for line in each.observed.unchecked}:
         yield f"{_counted(len(lines), 'line')} unchecked"
+    if accepted := {each for launch in launches for each in launch.accepted}:
+        yield f"{_counted(len(accepted), 'finding')} ignored by a comment"
     tests = Counter("failed" if is_stop(each) else _TESTS[each.kind] for each in account if each.kind in _TESTS)
     if tests:
         yield f"of {_counted(tests.total(), 'test')}, " + ", ".join(

@@ -53,8 +53,14 @@ class Atomic(NamedTuple):
         active: np.ndarray | None,
         operands: list[np.ndarray],
         returns: bool,
+        lane_order: np.ndarray,
     ) -> tuple[np.ndarray, bool]:
-        """What each lane found, as dwords, and whether memory changed. `offsets` has every lane of every wave."""
+        """What each lane found, as dwords, and whether memory changed. `offsets` has every lane of every wave.
+
+        Workgroups take effect in the order in which they started, and the waves of each from the last to the first.
+        """
+        offsets, operands = _reordered(offsets, lane_order), [_reordered(each, lane_order) for each in operands]
+        active = None if active is None else _reordered(active, lane_order)
         size, function = self.dtype.itemsize, _OPERATIONS[self.name]
         where, *values = picked(active, offsets, *(as_elements(each, size).view(self.dtype) for each in operands))
         cells = elements(data, size).view(self.dtype)
@@ -65,7 +71,12 @@ class Atomic(NamedTuple):
             found = (_settle if self.name == "cmpswap" else _in_turn)(cells, where, values, function)
         result = np.zeros(offsets.shape, self.dtype)
         result[np.broadcast_to(True if active is None else active, offsets.shape)] = found
+        result = np.ascontiguousarray(_reordered(result, lane_order.argsort()))
         return result[..., None].view(np.uint32), cells[where].tobytes() != before.tobytes()
+
+
+def _reordered(array: np.ndarray, lane_order: np.ndarray) -> np.ndarray:
+    return array[:, ::-1] if array.shape[2] == 1 else array[:, ::-1].take(lane_order, 2)
 
 
 def _in_turn(cells: np.ndarray, where: np.ndarray, values: list[np.ndarray], function: Any) -> np.ndarray:

@@ -36,7 +36,7 @@ def _update(waves: Waves, access: Access, atomic: Atomic, operands: list[np.ndar
         return None
     assert access.offsets is not None
     positions = np.broadcast_to(lds.positions(waves.groups, access.offsets), waves.shape)
-    return atomic.apply(lds.data, positions, access.active, operands, access.coherent)[0]
+    return atomic.apply(lds.data, positions, access.active, operands, access.coherent, waves.machine.lane_order)[0]
 
 
 def _transposed(dwords: np.ndarray, bits: int) -> np.ndarray:

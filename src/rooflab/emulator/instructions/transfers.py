@@ -191,7 +191,9 @@ def _atomic(d: Decoder, site: _Site, atomic: Atomic, source: str, target: str) -
             if is_held and access.allocation and access.allocation.data is not None and access.offsets is not None:
                 offsets = np.broadcast_to(access.offsets, waves.shape)
                 data = site.padded(access.allocation.data, offsets)
-                old, changed = atomic.apply(data, offsets, access.active, operands, bool(target))
+                old, changed = atomic.apply(
+                    data, offsets, access.active, operands, bool(target), waves.machine.lane_order
+                )
                 if data is not access.allocation.data:
                     access.allocation.data[:] = data[: -site.slack]
                 found, waves.machine.version = found | old, waves.machine.version + changed

@@ -52,8 +52,7 @@ def dispatch_of(call: Call, binary: Any, kernel: Kernel, scratch: Any, address_o
     arguments, pointers = bytearray(max((each.offset + each.size for each in visible), default=0)), []
     for (name, kind, value), (offset, size, _) in zip(passed, visible, strict=False):
         if kind.startswith("*") and (tensor := tensor_of(value)) is not None and (address := address_of(tensor)):
-            last = sum((side - 1) * stride for side, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            pointers.append(Pointer(name, address, tensor.element_size(), (last + 1) * tensor.element_size()))
+            pointers.append(Pointer(name, address, tensor.element_size(), tuple(tensor.shape), tensor.stride(), offset))
             value = address
         packed = _packed(kind, value.data_ptr() if hasattr(value, "data_ptr") else value, size)
         arguments[offset : offset + size] = packed[:size].ljust(size, b"\0")

@@ -22,7 +22,12 @@ _FIXES = {
     "outside-view": "mask the access; if it is meant, pass the whole tensor",
     "race between waves": "put `tl.debug_barrier()` between the two, or keep the value in a variable",
     "race between workgroups": "give each program its own elements, or use an atomic or a second kernel",
-    "race without a fence": 'a relaxed atomic leaves the data in a cache: drop `sem="relaxed"` where it signals',
+    "race past a barrier": "put `tl.debug_barrier()` between the two: the barriers of a reduction order only LDS",
+    "race without a release": 'signal with `sem="release"` or the default, and with the default `scope`',
+    "race without an acquire": 'wait with `sem="acquire"` or the default, and with the default `scope`; '
+    "if it has those, put `tl.debug_barrier()` after the wait",
+    "race between lanes": "mask all but one of the elements that share an address, or use an atomic",
+    "lost update": "use `tl.atomic_add`",
     "race in LDS": "in Gluon, add the barrier; otherwise the compiler is at fault, so try another Triton",
     "missing-wait": "in inline assembly or Gluon, add the wait; "
     "otherwise the compiler is at fault, so try another Triton",
@@ -41,7 +46,7 @@ class TritonFrontEnd(FrontEnd):
         "give them in a small integer or boolean tensor that the script makes from real values and no kernel writes, "
         "such as torch.tensor(lengths).cuda()"
     )
-    masked_offset = 2**31
+    masked_offset, parking_address = 2**31, 2**31 - 1
     # A tile that is smaller than its workgroup is given to several waves. All of them load it and put it in LDS, and
     # only the first stores it to global memory.
     repeats_lds_stores = repeats_loads = True
