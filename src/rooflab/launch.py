@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
-from rooflab.checks.rules import Fault, Finding
+from rooflab.checks.rules import Fault, Finding, is_accepted
 from rooflab.examine import Result
 from rooflab.hardware.architectures import Architecture
 from rooflab.isa.instructions import Instruction
@@ -71,7 +71,10 @@ class Launch(Result):
         return self.machine_code.instructions
 
     def with_fault(self, fault: Fault) -> "Launch":
-        return self.with_findings([Finding.of(fault, self.machine_code)])
+        finding = Finding.of(fault, self.machine_code)
+        if is_accepted(finding.rule, finding.source):
+            return replace(self, accepted=(*self.accepted, (finding.rule, Place(finding.file, finding.line))))
+        return self.with_findings([finding])
 
     def count(self, *prefixes: str) -> int:
         """How many instructions have a name that starts with one of `prefixes`."""

@@ -23,3 +23,16 @@ def findings(request):
 
     find.is_dry = request.param == "dry"
     return find
+
+
+@pytest.fixture
+def emulated_errors():
+    """The errors of `launch(*arguments)` by rule, for what only emulation can tell."""
+
+    def find(launch, *arguments, arch="gfx942"):
+        launches = []
+        with emulated(arch, launches.append):
+            launch(*arguments)
+        return {each.rule: each for one in launches for each in one.errors}
+
+    return find

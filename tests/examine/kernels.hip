@@ -118,3 +118,29 @@ KERNEL row_sums(const float* rows, float* out, int length) {
     for (int at = X; at < length; at += 256) sum += rows[(long)__builtin_amdgcn_workgroup_id_x() * length + at];
     out[INDEX] = sum;
 }
+
+KERNEL rank_narrow(int* out, const int* data) {
+    unsigned lane = X % 64;
+    out[X] = __builtin_popcountl(__builtin_amdgcn_ballot_w64(data[X] > 0) & ((1u << lane % 32) - 1));
+}
+
+KERNEL rank_wide(int* out, const int* data) {
+    out[X] = __builtin_popcountl(__builtin_amdgcn_ballot_w64(data[X] > 0) & ((1ul << X % 64) - 1));
+}
+
+KERNEL count_in_lds(int* out, const int* bins) {
+    SHARED int counts[32];
+    counts[X] = 0;
+    BARRIER;
+    counts[bins[X]] += 1;
+    BARRIER;
+    out[X] = counts[X];
+}
+
+KERNEL in_one_wave(int* out) {
+    SHARED volatile int part[64];
+    part[X] = X;
+    part[X + 32] = 0;
+    for (int step = 16; step; step /= 2) part[X] = part[X] + part[X + step];
+    out[X] = part[0];
+}

@@ -237,3 +237,27 @@ def test_a_damaged_file_gets_one_error(flags):
             assert all(kernel.arch == "gfx942" for kernel in CodeObject(changed.tobytes()).values())
         except RooflabError as error:
             assert "\n" not in str(error)
+
+
+@pytest.mark.parametrize(
+    ("name", "last", "is_lost"), [("rank_narrow", 64, True), ("rank_narrow", 32, False), ("rank_wide", 64, False)]
+)
+def test_a_ballot_that_loses_its_upper_lanes(card, name, last, is_lost):
+    found = errors(card.run(name, (1,), (64,), np.zeros(64, np.int32), (np.arange(64) < last).astype(np.int32)))
+    assert list(found) == ["lane-mask"] * (is_lost and card.lanes == 64)
+
+
+@pytest.mark.parametrize(("bins", "rules"), [(32, []), (4, ["race"])])
+def test_lanes_that_count_into_one_bin_lose_updates(card, bins, rules):
+    found = errors(card.run("count_in_lds", (1,), (32,), np.zeros(32, np.int32), np.arange(32, dtype=np.int32) % bins))
+    assert list(found) == rules
+
+
+def test_wave_synchronous_code_is_right(card):
+    out = np.zeros(32, np.int32)
+    assert not card.run("in_one_wave", (1,), (32,), out).errors and (out == 496).all()
+
+
+def test_a_read_past_lds_is_out_of_bounds(card):
+    found = errors(card.run("reverse", (1,), (64,), np.arange(128, dtype=np.int32), 1, lds_bytes=256))
+    assert "reads past the 768 bytes" in found["out-of-bounds"].message

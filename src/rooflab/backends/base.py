@@ -2,13 +2,14 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, TYPE_CHECKING, Any
 
 from rooflab.backends.failures import Failures, excused
 from rooflab.backends.probe import Probe
 from rooflab.checks.rules import Fault
+from rooflab.emulator.machine import Observer
 from rooflab.errors import RooflabError, machine_error
 from rooflab.examine import Mode
 from rooflab.frontends.stand_in import ACTIVE, Placeholder, StandIn, Tell, Tuning
@@ -95,14 +96,19 @@ class Backend(StandIn):
         return None, launch
 
     def execute(
-        self, call: Call, binary: Any, launch: Launch, progress: Callable[[int, int], None] | None = None
+        self,
+        call: Call,
+        binary: Any,
+        launch: Launch,
+        progress: Callable[[int, int], None] | None = None,
+        observers: Sequence[Observer] = (),
     ) -> Launch:
         """The record of running a `launch` that has only been read. If the emulator itself fails, it is unchecked."""
         from rooflab.frontends.torch.sides import unseen
 
         probe = self.settings.probe
         before, after = probe.hooks(launch) if probe else ({}, {})
-        mode = Mode(not self.settings.emulate, self.settings.limited, before, after, progress, self.launches)
+        mode = Mode(not self.settings.emulate, self.settings.limited, before, after, progress, self.launches, observers)
         try:
             with unseen():
                 return replace(self.examiner.run(call, binary, self.memory, mode), calls=launch.calls)
@@ -153,7 +159,7 @@ class Backend(StandIn):
             with (
                 launching_on(self),
                 noticing_compiled_code(self, self.tensors.sides.on_gpu),
-                absent_cuda(self.gpu, self.read_placeholder, self.replay_graph, self._start_runtime),
+                absent_cuda(self.gpu, self.streams, self.read_placeholder, self.replay_graph, self._start_runtime),
                 self.tensors.installed(),
                 in_every_thread(self, self.tensors.modes),
                 noticing_unittest(self),

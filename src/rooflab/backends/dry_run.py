@@ -345,7 +345,9 @@ def compile_launches(fn: Callable[..., object], /, *args: Any, gpu: str | Gpu, *
 
 
 class _CompileOnly(DryRun):
-    def execute(self, call: Call, binary: Any, launch: Launch, progress: object = None) -> Launch:
+    def execute(
+        self, call: Call, binary: Any, launch: Launch, progress: object = None, observers: object = ()
+    ) -> Launch:
         return launch
 
 

@@ -12,6 +12,7 @@ from rooflab.backends.account import unfinished
 from rooflab.backends.base import Backend, Settings, is_emulated
 from rooflab.backends.children import with_children
 from rooflab.backends.events import launches_to
+from rooflab.checks.footprint import Footprint
 from rooflab.frontends.stand_in import NotEmulated, Progress, Tell, Tuning, Withdrawn
 from rooflab.frontends.triton.call import Call, compiler_output
 from rooflab.frontends.triton.compiling import is_cached
@@ -34,11 +35,13 @@ class Emulation(Backend):
 
     def __init__(self, gpu: Gpu, tell: Tell, settings: Settings) -> None:
         from rooflab.backends.disputes import Disputes
+        from rooflab.backends.stream_races import StreamRaces
         from rooflab.frontends.torch.values import RealTensors
 
         check_emulated(gpu)
         super().__init__(gpu, tell, settings)
-        self.disputes = Disputes(self)
+        self.disputes, self._stream_races = Disputes(self), StreamRaces(self.memory, self.keep)
+        self.streams = self._stream_races.streams
         self.tensors = RealTensors(self, self.memory.address, self.disputes)
         self.timing: ComparedTuning | None = None
         self._compiles_ahead = False
@@ -103,13 +106,15 @@ class Emulation(Backend):
                 raise error
             self.failures.launched(call)
             show(0, math.prod(call.grid or ()))
-            execute = functools.partial(self.execute, call, binary, launch, show)
+            footprint = Footprint() if self.streams.are_several and not call.is_timing_run else None
+            execute = functools.partial(self.execute, call, binary, launch, show, [footprint] if footprint else [])
             if self.timing and call.is_timing_run:
                 record = self.timing.run(call, binary, launch, execute)
             else:
                 record = self.disputes.launch(call, binary, launch, execute)
             if record:
                 self._end(call, record)
+                self._stream_races.queue(call, binary, record, footprint)
         except Exception:
             self.tell(Withdrawn(entry.key))
             raise

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from rooflab.errors import RooflabError, causes
 from rooflab.frontends.statements import Statements
+from rooflab.frontends.streams import Streams
 from rooflab.frontends.triton.call import Call
 from rooflab.hardware import Gpu
 from rooflab.hardware.target import Target
@@ -76,6 +77,7 @@ class StandIn:
         self.lock, self.statements = threading.RLock(), Statements()
         self.launches, self.expects_failure = 0, False
         self.fault: Exception | None = None
+        self.streams = Streams()
 
     def launch(self, call: Call) -> Any:
         """Make the launch, and give its CompiledKernel."""

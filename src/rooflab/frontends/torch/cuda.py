@@ -13,6 +13,8 @@ from unittest import mock
 import torch
 
 from rooflab.errors import RooflabError
+from rooflab.frontends.streams import Streams
+from rooflab.frontends.torch.streams import stream_api
 from rooflab.hardware import Gpu
 from rooflab.hardware.target import Target
 
@@ -22,7 +24,7 @@ PLACEHOLDER_MS = 1000.0
 _INIT_PROFILE = torch.profiler.profile.__init__
 
 _NO_EFFECT = (
-    "init", "set_device", "set_device_index", "set_stream", "empty_cache", "ipc_collect",
+    "init", "set_device", "set_device_index", "empty_cache", "ipc_collect",
     "reset_peak_memory_stats", "reset_max_memory_allocated",
     "set_per_process_memory_fraction", "_sleep", "range_push", "range_pop", "mark", "start", "stop",
 )  # fmt: skip
@@ -37,20 +39,12 @@ def _nothing(*args: object, **kwargs: object) -> None:
 
 
 class _Inert:
-    """A stream or a context manager: with no work on any device, there is nothing for it to do."""
+    """A context manager or a graph's handle: with one device, there is nothing for it to do."""
 
-    cuda_stream, device = 0, DEVICE
-    __init__ = __exit__ = synchronize = wait = wait_event = wait_stream = record = _nothing
-    reset = pool = _nothing
+    __init__ = __exit__ = reset = pool = _nothing
 
     def __enter__(self) -> "_Inert":
         return self
-
-    def query(self) -> bool:
-        return True
-
-    def record_event(self, event: object = None) -> object:
-        return event or torch.cuda.Event()
 
 
 class _Capture(threading.local):
@@ -79,7 +73,8 @@ class _Graph(_Inert):
         self.capture_begin()
         return self
 
-    __exit__ = capture_end
+    def __exit__(self, *error: object, **kwargs: object) -> None:
+        self.capture_end()
 
 
 class _HostGenerator(torch.Generator):
@@ -157,7 +152,11 @@ def _generator_class() -> type:
 
 @contextlib.contextmanager
 def absent_cuda(
-    gpu: Gpu, report: Callable[[], None], replay: Callable[[], None], start_runtime: Callable[[], None]
+    gpu: Gpu,
+    streams: Streams,
+    report: Callable[[], None],
+    replay: Callable[[], None],
+    start_runtime: Callable[[], None],
 ) -> Iterator[None]:
     """Within, torch has one GPU, `gpu`. `report` is called whenever a time is made up, and `replay` for a graph's.
 
@@ -169,7 +168,9 @@ def absent_cuda(
     properties = _properties(gpu, target)
 
     def do_bench(fn: Callable[[], object], *args: object, **options: Any) -> Any:
+        streams.wait_on_host()
         fn()
+        streams.wait_on_host()
         report()
         if quantiles := options.get("quantiles"):
             return [PLACEHOLDER_MS] * len(quantiles) if len(quantiles) > 1 else PLACEHOLDER_MS
@@ -177,13 +178,27 @@ def absent_cuda(
 
     def do_bench_cudagraph(fn: Callable[[], object], *args: object, **options: Any) -> Any:
         fn()  # The warm-up, in which it may tune and fill its caches.
-        with _Graph():
+        with Graph():
             return do_bench(fn, *args, **options)
 
-    class Event(_Inert):
-        def elapsed_time(self, end: object) -> float:
-            report()
-            return PLACEHOLDER_MS
+    def elapsed_ms() -> float:
+        report()
+        return PLACEHOLDER_MS
+
+    def synchronize(*args: object, **kwargs: object) -> None:
+        refuse_in_capture("synchronize()")
+        streams.wait_on_host()
+
+    class Graph(_Graph):
+        """What it captures runs at once, but on a card only when it is replayed. So it races with nothing here."""
+
+        def capture_begin(self, *args: object, **kwargs: object) -> None:
+            streams.wait_on_host()
+            super().capture_begin()
+
+        def capture_end(self, *args: object, **kwargs: object) -> None:
+            streams.wait_on_host()
+            super().capture_end()
 
     def memory(*_: object) -> tuple[int, int]:
         if not hasattr(properties, "total_memory"):
@@ -196,13 +211,12 @@ def absent_cuda(
     answers: dict[str, Any] = {
         **{name: always(None) for name in _NO_EFFECT},
         **{name: always(0) for name in _ZERO},
-        **dict.fromkeys(("Stream", "ExternalStream", "stream", "device", "device_of"), _Inert),
-        **dict.fromkeys(("current_stream", "default_stream", "device_index"), _Inert),
+        **dict.fromkeys(("device", "device_of", "device_index"), _Inert),
+        **stream_api(streams, DEVICE, elapsed_ms),
         "_lazy_init": start_runtime,
-        "Event": Event,
-        "synchronize": lambda *args, **kwargs: refuse_in_capture("synchronize()"),
-        "graph": _Graph,
-        "CUDAGraph": type("CUDAGraph", (_Graph,), {"replay": staticmethod(replay)}),
+        "synchronize": synchronize,
+        "graph": Graph,
+        "CUDAGraph": type("CUDAGraph", (Graph,), {"replay": staticmethod(replay)}),
         "get_device_properties": always(properties),
         "get_device_name": always(properties.name),
         "get_device_capability": always((properties.major, properties.minor)),

@@ -19,7 +19,8 @@ from rooflab.frontends.stand_in import StandIn
 from rooflab.frontends.torch.autocast import autocast
 from rooflab.frontends.torch.cuda import DEVICE, check_generator, refuse_in_capture
 from rooflab.frontends.torch.operators import Registered
-from rooflab.frontends.torch.sides import Side, Sides, each_tensor, storage_of, tensors_in
+from rooflab.frontends.torch.sides import Side, Sides, each_tensor, storage_of, tensors_in, unseen, written_by
+from rooflab.frontends.torch.streams import view_use
 from rooflab.frontends.triton.call import Call
 from rooflab.verdict import Entry
 
@@ -33,6 +34,7 @@ FROM_DATA = {"tensor", "as_tensor", "asarray", "scalar_tensor"}
 # The operators that start so only make or move tensors, and compute nothing from what they hold.
 _MOVING = ("empty", "new_", "zero", "ones", "full", "fill_", "clone", "_to_copy", "copy_", "constant_pad", "_local")
 # These bring values, or a shape that depends on them, to the host.
+_WAITS_FOR_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _WAITING = {
     "item", "tolist", "__bool__", "__int__", "__float__", "__index__", "cpu", "equal", "allclose", "nonzero",
     "argwhere", "masked_select", "unique", "unique_consecutive", "bincount",
@@ -132,7 +134,7 @@ class GpuTensors(TorchFunctionMode):
             "data_ptr": lambda tensor: address(tensor) if self._is_reachable(tensor) else self._host_address(tensor),
             "to": self._to,
             "type_as": self._to,
-            "cuda": lambda tensor, *args, **kwargs: self._move(tensor, "gpu"),
+            "cuda": lambda tensor, *args, **kwargs: self._move(tensor, "gpu", kwargs.get("non_blocking", False)),
             "cpu": lambda tensor, *args, **kwargs: self._move(tensor, "host"),
             "pin_memory": lambda tensor, *args: self.sides.mark(self.copy_to(tensor, "host"), "host", [], True),
             "is_pinned": self.sides.is_pinned,
@@ -192,14 +194,18 @@ class GpuTensors(TorchFunctionMode):
         """For a tensor that was copied from that side. It `is_real` unless it is a meta tensor underneath."""
         return self.copy_to(grad, side)
 
-    def _move(self, tensor: torch.Tensor, side: Side, **changes: Any) -> torch.Tensor:
+    def _move(self, tensor: torch.Tensor, side: Side, non_blocking: bool = False, **changes: Any) -> torch.Tensor:
         if (side == "gpu") == self.sides.on_gpu(tensor):
             return tensor.to(**changes) if changes else tensor
         changes.pop("copy", None)
         if tensor.requires_grad and torch.is_grad_enabled():
             crossed = _Crossing.apply(tensor, self, side)
-            return crossed.to(**changes) if changes else crossed
-        return self.copy_to(tensor, side, **changes)
+            moved = crossed.to(**changes) if changes else crossed
+        else:
+            moved = self.copy_to(tensor, side, **changes)
+        if not non_blocking:
+            self._wait_for_stream()
+        return moved
 
     def _to(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         side: Side = self.sides.of(tensor) or "gpu"
@@ -215,7 +221,7 @@ class GpuTensors(TorchFunctionMode):
                 side = _side_of(value)
         if (self.sides.of(tensor), side) == ("gpu", "host") and not kwargs.get("non_blocking"):
             refuse_in_capture("a copy to the host")
-        return self._move(tensor, side, **changes)
+        return self._move(tensor, side, kwargs.get("non_blocking", False), **changes)
 
     def __torch_function__(self, func: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
@@ -226,6 +232,7 @@ class GpuTensors(TorchFunctionMode):
             name = getattr(func.__self__, "__name__", "")
         if name in _WAITING and any(self.sides.of(each) == "gpu" for each in tensors_in(args[:1])):
             refuse_in_capture(f"{name}()")
+            self._wait_for_stream()
         if name in self._placement and args and isinstance(args[0], torch.Tensor):
             is_truly_meta = args[0].is_meta and self.underneath == CPU
             return func(*args, **kwargs) if is_truly_meta else self._placement[name](*args, **kwargs)
@@ -265,8 +272,12 @@ class GpuTensors(TorchFunctionMode):
             making = None
         if making:
             check_generator(kwargs.get("generator"), on_gpu)
+        if is_backward:  # Autograd goes back to the streams of the forward pass, with waits of its own.
+            self.stand_in.streams.wait_on_host()
         with self._making(making):
             result = self.compute(func, name, args, kwargs, on_gpu)
+        if on_gpu and name in FROM_DATA:
+            self._wait_for_stream()
         if side or name in ("__deepcopy__", "new", "new_tensor") or (not on_gpu and not is_backward):
             self.sides.mark(result, making or (None if on_gpu else "host"), inputs, pinned)
         return result
@@ -294,7 +305,31 @@ class GpuTensors(TorchFunctionMode):
             finally:
                 _pop_mode()
         self.computed += not (func.is_view or name.startswith(_MOVING))
-        return self.sides.mark(self.answer(func, args, kwargs), side, inputs)
+        result = self.sides.mark(self.answer(func, args, kwargs), side, inputs)
+        if self.underneath == CPU and not func.is_view:
+            self._queue(func, args, kwargs, inputs, result)
+        return result
+
+    def _queue(self, func: Any, args: tuple, kwargs: dict[str, Any], inputs: list[torch.Tensor], result: Any) -> None:
+        """Puts an operator on the current stream."""
+        streams, name, written = self.stand_in.streams, func._opname, written_by(func, args, kwargs)
+        if "empty" in name or name in ("set_", "resize_", "resize_as_"):
+            return
+        reads_values = streams.are_several and not name.startswith("new_") and not name.endswith("_like")
+        with unseen():
+            used = [(each, True) for each in written or tensors_in(result)] + [
+                (each, False) for each in inputs if reads_values
+            ]
+            used = [(each, writes) for each, writes in used if storage_of(each) is not None and self.sides.on_gpu(each)]
+            streams.run([view_use(each, writes, name) for each, writes in used if each.numel()])
+            crosses = name == "copy_" and len({self.sides.on_gpu(each) for each in inputs}) > 1
+        if (crosses and not any(args[2:]) and not kwargs.get("non_blocking")) or not _WAITS_FOR_VALUES.isdisjoint(
+            func.tags
+        ):
+            self._wait_for_stream()
+
+    def _wait_for_stream(self) -> None:
+        self.stand_in.streams.wait_on_host(self.stand_in.streams.current.clock)
 
     @contextlib.contextmanager
     def modes(self) -> Iterator[None]:

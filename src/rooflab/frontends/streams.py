@@ -1,0 +1,84 @@
+"""Streams and events, and the races between work on two streams that nothing orders. Work itself runs at once.
+
+Each stream has a vector clock: for every stream, how much of its work is known to come first. An event carries a clock
+to another stream, and a wait on the host carries it to all the work that is queued afterwards.
+"""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Clock = dict[int, int]
+# Of each stream's uses of one allocation, only this many of the latest are remembered.
+_MOST_USES = 32
+
+
+def _join(clock: Clock, other: Clock) -> None:
+    clock.update({stream: tick for stream, tick in other.items() if tick > clock.get(stream, 0)})
+
+
+class StreamState:
+    """One stream."""
+
+    _numbers = itertools.count()
+
+    def __init__(self) -> None:
+        self.number, self.clock = next(self._numbers), Clock()
+
+    def wait_for(self, clock: Clock) -> None:
+        _join(self.clock, clock)
+
+
+class MemoryUse(NamedTuple):
+    """`touched` gives a flag for each byte of the allocation. `user` is whatever its maker needs to report it."""
+
+    writes: bool
+    touched: Callable[[], np.ndarray]
+    user: Any
+
+
+class Streams:
+    """`on_race` gets the later and the earlier of two uses that conflict. Reads matter once there `are_several`."""
+
+    def __init__(self, on_race: Callable[[MemoryUse, MemoryUse], None] = lambda later, earlier: None) -> None:
+        self.default, self.are_several, self._on_race = StreamState(), False, on_race
+        self._thread, self._host, self._queued = threading.local(), Clock(), Clock()
+        self._uses: weakref.WeakKeyDictionary[Any, dict[int, list[tuple[int, MemoryUse]]]] = weakref.WeakKeyDictionary()
+
+    @property
+    def current(self) -> StreamState:
+        return getattr(self._thread, "current", self.default)
+
+    @current.setter
+    def current(self, stream: StreamState) -> None:
+        self._thread.current = stream
+
+    def create(self) -> StreamState:
+        self.are_several = True
+        return StreamState()
+
+    def wait_on_host(self, clock: Clock | None = None) -> None:
+        """For the work of that clock, or else for the whole device."""
+        _join(self._host, self._queued if clock is None else clock)
+
+    def run(self, uses: list[tuple[Any, MemoryUse]]) -> None:
+        """Queues one piece of work on the current stream. Each use comes with its allocation."""
+        stream = self.current
+        stream.wait_for(self._host)
+        stream.clock[stream.number] = self._queued[stream.number] = tick = stream.clock.get(stream.number, 0) + 1
+        for allocation, use in uses:
+            by_stream = self._uses.setdefault(allocation, {})
+            for number, earlier in by_stream.items():
+                for other in (each for at, each in earlier if at > stream.clock.get(number, 0)):
+                    if (use.writes or other.writes) and _overlap(use.touched(), other.touched()):
+                        self._on_race(use, other)
+            by_stream[stream.number] = [*by_stream.get(stream.number, [])[1 - _MOST_USES :], (tick, use)]
+
+
+def _overlap(first: np.ndarray, second: np.ndarray) -> bool:
+    """The allocation may have been resized between the two."""
+    return bool((first[: len(second)] & second[: len(first)]).any())
