@@ -113,3 +113,16 @@ def test_programs_and_lanes_run_in_a_seeded_order_that_changes_with_each_launch(
     found = orders()
     assert all(sorted(each) == list(range(len(each))) != each for each in found)
     assert found[:2] != found[2:] and found == orders()
+
+
+@triton.jit
+def through_a_table(table, out):
+    tl.store(out, tl.load(tl.load(table).to(tl.pointer_type(tl.float32))))
+
+
+def test_a_pointer_to_a_freed_tensor_is_out_of_bounds(emulated_errors):
+    def launch():
+        table = torch.tensor([torch.ones(8, device="cuda").data_ptr()], device="cuda")
+        through_a_table[(1,)](table, torch.zeros(8, device="cuda"))
+
+    assert "has been freed" in emulated_errors(launch)["out-of-bounds"].message

@@ -144,3 +144,27 @@ KERNEL in_one_wave(int* out) {
     for (int step = 16; step; step /= 2) part[X] = part[X] + part[X + step];
     out[X] = part[0];
 }
+
+DEVICE __attribute__((noinline)) void add_to(int* where, int amount) { __atomic_fetch_add(where, amount, __ATOMIC_RELAXED); }
+
+DEVICE __attribute__((noinline)) int exchange(int* where, int value) {
+    int old = *where;
+    *where = value;
+    return old;
+}
+
+KERNEL anywhere(int* out) {
+    SHARED int shared[64];
+    int own = 1;
+    shared[X] = 2;
+    int old = exchange(X % 3 == 0 ? &own : X % 3 == 1 ? shared + X : out + X, 100);
+    add_to(X % 2 ? shared + X : out + X, 1000);
+    out[X + 64] = old + own + shared[X];
+}
+
+KERNEL marks(int* out, const int* marks) {
+    int seen[80] = {}, count = 0;
+    for (int k = 0; k < 8; ++k) seen[marks[8 * X + k]] = 1;  // marked
+    for (int k = 0; k < marks[0]; ++k) count += seen[k];
+    out[X] = count;
+}

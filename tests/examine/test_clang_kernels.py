@@ -261,3 +261,19 @@ def test_wave_synchronous_code_is_right(card):
 def test_a_read_past_lds_is_out_of_bounds(card):
     found = errors(card.run("reverse", (1,), (64,), np.arange(128, dtype=np.int32), 1, lds_bytes=256))
     assert "reads past the 768 bytes" in found["out-of-bounds"].message
+
+
+@pytest.mark.parametrize("dry", [False, True])
+def test_a_generic_pointer_reaches_the_stack_lds_or_memory(card, dry):
+    out, lane = np.full(128, 3, np.int32), np.arange(64)
+    assert not card.run("anywhere", (1,), (64,), out, dry=dry).errors
+    own, shared = np.where(lane % 3 == 0, 100, 1), np.where(lane % 3 == 1, 100, 2) + lane % 2 * 1000
+    assert dry or (out[64:] == lane % 3 + 1 + own + shared).all()
+
+
+@pytest.mark.parametrize(("mark", "is_outside"), [(79, False), (99, True), (-20, True)])
+def test_an_index_outside_a_stack_array(card, mark, is_outside):
+    marks = np.full(8 * 32, 40, np.int32)
+    marks[100] = mark
+    found = card.run("marks", (1,), (32,), np.zeros(32, np.int32), marks).errors
+    assert [(each.rule, "marked" in each.source) for each in found] == [("out-of-bounds", True)] * is_outside

@@ -46,14 +46,11 @@ class StreamRaces:
                     [view_use(each, True, _Argument(launch, name, "write", place)) for name, each in written]
                 )
                 return
-            storages = {
-                self._memory.allocation(each.untyped_storage()): (name, each.untyped_storage())
-                for name, each in tensors
-            }
+            storages = {self._memory.allocation(each.untyped_storage()): each.untyped_storage() for _, each in tensors}
         uses = []
-        for (allocation, kind), (place, touched) in footprint.touched.items():
-            if allocation in storages:
-                name, storage = storages[allocation]
+        for (allocation, kind), (place, pointer, touched) in footprint.touched.items():
+            if pointer and allocation in storages:
+                name, storage = pointer.name, storages[allocation]
                 uses.append((storage, MemoryUse(kind != "read", touched.view, _Argument(launch, name, kind, place))))
         self.streams.run(uses)
 

@@ -1,4 +1,4 @@
-"""Finds accesses outside every allocation, or outside a workgroup's LDS."""
+"""Finds accesses outside every allocation, a workgroup's LDS or a lane's stack."""
 
 import numpy as np
 
@@ -42,11 +42,21 @@ class Bounds(Observer):
             cost = "the card reads zeros there, and drops a write"
             self._reporter.fault("out-of-bounds", stray.instruction, message, cost=cost)
 
+    def stray_in_scratch(self, waves: Waves, stray: Stray) -> None:
+        if first := self._reporter.first_lane(waves, stray.addresses, stray.lanes):
+            offset = (first[0] + 2**31) % 2**32 - 2**31
+            message = f"a lane of {first[1]} {VERBS[stray.kind]} outside its stack, at byte {offset:,}"
+            self._reporter.fault("out-of-bounds", stray.instruction, message)
+
     def _report(self, waves: Waves, stray: Stray, cost: str = "") -> None:
         if not (first := self._reporter.first_lane(waves, stray.addresses, stray.lanes)):
             return
         reporter, index, (address, who) = self._reporter, stray.instruction, first
         does = f"{who} {VERBS[stray.kind]}"
+        if self._machine.setup.memory.was_freed(address):
+            message = f"{does} address {address:#x}, in a {reporter.front_end.buffer} that has been freed"
+            reporter.fault("out-of-bounds", index, message, cause="freed memory")
+            return
         pointers = [(pointer, allocation) for pointer, allocation in self._machine.pointers if allocation]
         for pointer, allocation in pointers:
             # Would the offset have led into the allocation, had it been computed in 64 bits?

@@ -17,6 +17,7 @@ _FIXES = {
     "out-of-bounds": "guard the access with a bounds check, or correct its index",
     "offset-overflow": "compute the offset in 64 bits",
     "outside-view": "guard the access with a bounds check; if it is meant, pass the whole buffer",
+    "freed memory": "keep what a stored pointer points to alive until the kernel has run",
     "race between waves": "put a barrier between the two, or keep the value in a register",
     "race between workgroups": "give each workgroup its own elements, or use an atomic or a second kernel",
     "race past a barrier": "use a barrier with fences for global memory, as `__syncthreads` is",

@@ -118,6 +118,9 @@ class Code:
         self.word_atomics = _word_atomics(kernel)
         self.copies_to_lds = any(each.decoded.is_global_load and "lds" in each.text for each in self.instructions)
         self.atomics = [each.name for each in self.instructions if each.decoded.effect == "atomic"]
+        self.has_generic_pointers = any(
+            each.text.endswith(("src_shared_base", "src_private_base")) for each in self.instructions
+        )
         self.swaps = any("atomic_cmpswap" in each.name for each in self.instructions)
         self.calls_host = any(each.kind == "hidden_hostcall_buffer" for each in kernel.parameters)
         self._blocks: dict[int, Block] = {}

@@ -34,6 +34,7 @@ class Dataflow:
         self.flow, self.steps, self._entry = code.flow, code.all_steps(), code.entry
         self._scratch = {step.index for step in self.steps if step.decoded.is_scratch}
         self.accesses = frozenset(step.index for step in self.steps if step.check and step.index not in self._scratch)
+        self._has_generic_pointers = code.has_generic_pointers
         self._lds_writes = [step.index for step in self.steps if step.writes_lds]
         self._scratch_writes = [index for index in sorted(self._scratch) if not self.steps[index].writes]
         self._reached: dict[tuple[int, int], frozenset[int]] = {}
@@ -105,7 +106,7 @@ class Dataflow:
     @functools.cached_property
     def steering(self) -> frozenset[int]:
         """The branches and the writes of EXEC, with the instructions that they depend on."""
-        if any(step.name == "s_swappc_b64" for step in self.steps):
+        if self._has_generic_pointers or any(step.name == "s_swappc_b64" for step in self.steps):
             return frozenset(range(len(self.steps)))
         pattern = re.compile("s_(cbranch_(scc|vcc)|set|denorm_mode)|unsupported")
         wanted = [step.index for step in self.steps if writes_exec(step) or pattern.match(step.name)]

@@ -69,6 +69,9 @@ class Observer:
     def stray_in_lds(self, waves: "Waves", stray: Stray) -> None:
         """Some lanes address LDS that their workgroup does not have."""
 
+    def stray_in_scratch(self, waves: "Waves", stray: Stray) -> None:
+        """Some lanes address scratch memory beyond their stacks."""
+
     def arrive(self, waves: "Waves", instruction: int) -> None:
         """These waves have reached a barrier."""
 

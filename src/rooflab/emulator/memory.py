@@ -1,6 +1,6 @@
 """The card's address space. Allocations lie far apart, so that no overrun of one lands in another."""
 
-import heapq
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,20 +34,21 @@ class Allocation:
 
 
 class Memory:
+    """Slots are taken in turn, so a stale pointer finds nothing until thousands of allocations later."""
+
     def __init__(self) -> None:
         self.slots: dict[int, Allocation] = {}
-        self._freed: list[int] = []
+        self._freed: dict[int, range] = {}  # by slot: the addresses of the last allocation that was freed there
         self._next = _FIRST_SLOT
 
     def allocate(self, nbytes: int, data: np.ndarray | None = None) -> Allocation:
         guard = _GUARD_SLOTS if nbytes >= 2**31 else 0
         count = 1 + 2 * guard + (nbytes >> SLOT_BITS)
-        if count == 1 and self._freed:
-            first = heapq.heappop(self._freed)
-        elif self._next + count <= _SLOTS:
-            first, self._next = self._next, self._next + count
-        else:
+        starts = itertools.chain(range(self._next, _SLOTS - count + 1), range(_FIRST_SLOT, _SLOTS - count + 1))
+        first = next((at for at in starts if self.slots.keys().isdisjoint(range(at, at + count))), None)
+        if first is None:
             raise RooflabError(f"kernels can be given at most {_SLOTS:,} live allocations, of 128 TiB in all")
+        self._next = first + count
         allocation = Allocation(slot_address(first + guard), nbytes, data, range(first, first + count))
         self.slots.update(dict.fromkeys(allocation.slots, allocation))
         return allocation
@@ -55,10 +56,10 @@ class Memory:
     def free(self, allocation: Allocation) -> None:
         for slot in allocation.slots:
             del self.slots[slot]
-            heapq.heappush(self._freed, slot)
-        if allocation.slots.stop == self._next:
-            self._next = max([_FIRST_SLOT - 1, *self.slots]) + 1
-            self._freed = sorted(slot for slot in self._freed if slot < self._next)
+            self._freed[slot] = range(allocation.address, allocation.address + allocation.nbytes)
+
+    def was_freed(self, address: int) -> bool:
+        return address >> SLOT_BITS not in self.slots and address in self._freed.get(address >> SLOT_BITS, ())
 
 
 def elements(data: np.ndarray, size: int) -> np.ndarray:

@@ -70,7 +70,7 @@ class Kernel:
         return cls(
             tuple(found),
             entry=indices.get(entry_address, 0),
-            metadata={key[1:]: value for key, value in notes.items() if type(value) is int},
+            metadata={key[1:]: value for key, value in notes.items() if isinstance(value, int)},
             parameters=tuple(
                 Parameter(each[".offset"], each[".size"], each[".value_kind"]) for each in notes.get(".args", ())
             ),

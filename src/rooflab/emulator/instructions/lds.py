@@ -28,7 +28,7 @@ def announce(waves: Waves, access: Access) -> Access:
     return access
 
 
-def _update(waves: Waves, access: Access, atomic: Atomic, operands: list[np.ndarray]) -> np.ndarray | None:
+def update(waves: Waves, access: Access, atomic: Atomic, operands: list[np.ndarray]) -> np.ndarray | None:
     """The old values, which a dry run does not know."""
     lds, access = waves.batch.lds, announce(waves, access)
     if lds.dry:
@@ -104,7 +104,7 @@ def _decode_atomic(d: Decoder) -> None:
         known = not (waves.machine.dry and waves.unknown(address_keys, waves.active))
         addresses = waves.by_lane((waves.registers[address_keys[0]] + offset).astype(np.int64)) if known else None
         access = Access(index, "atomic", None, addresses, waves.active, payload.size, coherent=returns)
-        found = _update(waves, access, atomic, [each.take(waves) for each in operands])
+        found = update(waves, access, atomic, [each.take(waves) for each in operands])
         if result:
             result.give(waves, found)
 

@@ -23,6 +23,8 @@ _NAMED = {
     "exec": (EXEC, 2), "exec_lo": (EXEC, 1), "exec_hi": (EXEC + 1, 1), "flat_scratch_lo": (102, 1),
     "flat_scratch_hi": (103, 1), "null": (NULL, 1), "mode": (MODE, 1),
 }  # fmt: skip
+# Where flat addresses reach LDS and scratch. No allocation lies that high.
+APERTURES = {"src_shared_base": 1 << 48, "src_private_base": 2 << 48}
 _REGISTER = re.compile(r"(s|ttmp|v|a)(?:(\d+)(?:\.[lh])?|\[(\d+)(?::(\d+))?\])")
 
 
@@ -93,6 +95,8 @@ class Decoder:
     def constant(self, text: str, kind: str) -> int:
         """A constant's bits: 64 of them for a 64-bit operand, else 32."""
         size = DTYPES[kind].itemsize
+        if text in APERTURES and size == 8:
+            return APERTURES[text]
         if self.instruction.literal is not None and text == self.instruction.operands[-1]:
             return self.instruction.literal
         if re.fullmatch(r"-?\d+\.\d+", text):

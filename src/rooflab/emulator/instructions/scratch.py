@@ -4,12 +4,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from rooflab.emulator.accesses import Stray
 from rooflab.emulator.instructions.addressing import Addresses
 from rooflab.emulator.instructions.operands import Decoder
 from rooflab.emulator.instructions.payload import Payload
 from rooflab.emulator.machine import Waves
 from rooflab.emulator.registers import ALL_BITS, KNOWN, SCRATCH, UNKNOWN, select
 from rooflab.emulator.stops import Unsupported
+
+# With recursion, the runtime chooses the stack's size. It can be no more than this.
+_MOST_DYNAMIC_BYTES = 2**18
 
 
 def scratch_addresses(d: Decoder, texts: list[str], offset: int) -> Addresses:
@@ -19,14 +23,43 @@ def scratch_addresses(d: Decoder, texts: list[str], offset: int) -> Addresses:
     return lambda waves: (lane(waves) + wave(waves) // scale + offset % 2**32, waves.active)
 
 
+def _within_the_stack(
+    waves: Waves,
+    index: int,
+    kind: str,
+    addresses: np.ndarray,
+    active: np.ndarray | None,
+    size: int,
+    keys: Sequence[int],
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Lanes that are off, or outside the stack, are given the address 0 and turned off."""
+    metadata = waves.machine.code.kernel.metadata
+    nbytes = (
+        _MOST_DYNAMIC_BYTES
+        if metadata.get("uses_dynamic_stack")
+        else metadata.get("private_segment_fixed_size", _MOST_DYNAMIC_BYTES)
+    )
+    if addresses.size > 1 and active is not None:
+        addresses = addresses * active
+    if addresses.max() + size <= nbytes:
+        return addresses, active
+    outside = addresses.astype(np.int64) + size > nbytes
+    if not (waves.machine.dry and waves.unknown(keys, active)):
+        for observer in waves.machine.observers:
+            observer.stray_in_scratch(
+                waves, Stray(index, kind, addresses, outside if active is None else outside & active, size)
+            )
+    return addresses * ~outside, ~outside if active is None else active & ~outside
+
+
 def scratch_access(
-    kind: str, locations: Addresses, address_keys: Sequence[int], payload: Payload
+    index: int, kind: str, locations: Addresses, address_keys: Sequence[int], payload: Payload
 ) -> Callable[[Waves], None]:
     """Each dword of a lane's scratch is kept as one more register."""
     count, narrow = len(payload.keys), (1 << 8 * min(payload.size, 4)) - 1
 
     def run(waves: Waves) -> None:
-        addresses, active = locations(waves)
+        addresses, active = _within_the_stack(waves, index, kind, *locations(waves), payload.size, address_keys)
         file, dry = waves.registers, waves.machine.dry
         loaded, unknown = np.zeros((1, 1, 1, count), np.uint32), KNOWN
         for address in np.unique(addresses).tolist():

@@ -11,6 +11,7 @@ from rooflab.emulator.accesses import Access
 from rooflab.emulator.instructions import lds
 from rooflab.emulator.instructions.addressing import Addresses, Located, buffer_addresses, flat_addresses, locate
 from rooflab.emulator.instructions.atomics import Atomic
+from rooflab.emulator.instructions.generic import GenericAccess
 from rooflab.emulator.instructions.operands import Decoder, registers
 from rooflab.emulator.instructions.payload import Payload
 from rooflab.emulator.instructions.scratch import scratch_access, scratch_addresses
@@ -151,11 +152,20 @@ def decode(d: Decoder) -> None:
         payload = payload.loaded_to(d, target) if returns else payload.stored_from(d, source)
         run = (lambda waves: payload.give(waves, site.read(waves))) if returns else _store(site, payload)
         if space == "scratch":
-            run = scratch_access(kind, addresses, keys, payload)
+            run = scratch_access(site.instruction, kind, addresses, keys, payload)
         elif space == "buffer" and d.architecture.family == "CDNA2":
-            spill = scratch_access(kind, scratch_addresses(d, texts[::2], offset), keys, payload)
+            spill = scratch_access(site.instruction, kind, scratch_addresses(d, texts[::2], offset), keys, payload)
             run = _either(registers(texts[1])[3], spill, run)
         d.step.run = run
+    if space == "flat" and d.code.has_generic_pointers:
+        count, given = payload.size // 4, registers(source)
+        operands = (
+            tuple(Payload(payload.size, given[at : at + count]) for at in range(0, len(given), count)) if atomic else ()
+        )
+        payload = payload._replace(keys=registers(target)[:count]) if atomic else payload
+        d.step.run = GenericAccess(site.instruction, kind, addresses, keys, payload, atomic, operands).around(
+            d.step.run
+        )
 
 
 def _either(key: int, spill: Callable[[Waves], None], other: Callable[[Waves], None]) -> Callable[[Waves], None]:
