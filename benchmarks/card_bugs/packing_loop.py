@@ -1,6 +1,6 @@
-"""One program packs each token's valid indices. The compiler merges the blocks of the loop's scalar stores wrongly.
+"""One program packs ragged rows. The compiler merges the blocks of the scalar stores in and before the loop wrongly.
 
-The twin unrolls the loop.
+The twin promises that the loop runs, which removes the branch around it.
 """
 
 import sys
@@ -13,37 +13,26 @@ FIXED = tl.constexpr("--fixed" in sys.argv)
 
 
 @triton.jit
-def pack_token(token, end, indices_ptr, table_ptr, counts_ptr, ends_ptr, packed_ptr, TOP: tl.constexpr):
-    ranks = tl.arange(0, TOP)
-    indices = tl.load(indices_ptr + token * TOP + ranks)
-    count = tl.sum((indices >= 0).to(tl.int32))
-    tl.store(counts_ptr + token, count)
-    slots = tl.load(table_ptr + indices // 16, indices >= 0, 0) * 16 + indices % 16
-    tl.store(packed_ptr + end + ranks, slots, ranks < count)
-    tl.store(ends_ptr + token + 1, end + count)
-    return end + count
-
-
-@triton.jit
-def pack(indices_ptr, table_ptr, counts_ptr, ends_ptr, packed_ptr, tokens, UNROLLED: tl.constexpr, TOP: tl.constexpr):
-    tl.store(ends_ptr, 0)
+def pack(table_ptr, picks_ptr, packed_ptr, counts_ptr, ends_ptr, rows, WIDTH: tl.constexpr):
+    at = tl.arange(0, WIDTH)
     end = 0
+    tl.store(ends_ptr, 0)
     if FIXED:
-        for token in tl.static_range(UNROLLED):
-            end = pack_token(token, end, indices_ptr, table_ptr, counts_ptr, ends_ptr, packed_ptr, TOP)
-    else:
-        for token in range(tokens):
-            end = pack_token(token, end, indices_ptr, table_ptr, counts_ptr, ends_ptr, packed_ptr, TOP)
+        tl.assume(rows > 0)
+    for row in range(rows):
+        picks = tl.load(picks_ptr + row * WIDTH + at)
+        count = tl.sum((picks >= 0).to(tl.int32), 0)
+        tl.store(packed_ptr + end + at, tl.load(table_ptr + picks, picks >= 0, 0), at < count)
+        end += count
+        tl.store(counts_ptr + row, count)
+        tl.store(ends_ptr + row + 1, end)
 
 
-TOKENS, TOP = 6, 64
-lengths = torch.randint(1, TOP, (TOKENS,), device="cuda", dtype=torch.int32)
-indices = torch.randint(0, 256, (TOKENS, TOP), device="cuda", dtype=torch.int32)
-indices[torch.arange(TOP, device="cuda") >= lengths[:, None]] = -1
-table = torch.randperm(16, device="cuda").int()
-counts, ends, packed = (torch.zeros(n, device="cuda", dtype=torch.int32) for n in (TOKENS, TOKENS + 1, TOKENS * TOP))
-pack[(1,)](indices, table, counts, ends, packed, TOKENS, TOKENS, TOP, num_warps=1)
-valid = indices[indices >= 0]
+ints = {"device": "cuda", "dtype": torch.int32}
+table, lengths = torch.arange(1000, 2000, **ints), torch.tensor([5, 64, 17, 1, 40, 9], **ints)
+picks = torch.where(torch.arange(64, **ints) < lengths[:, None], torch.randint(0, 1000, (6, 64), **ints), -1)
+packed, counts, ends = torch.zeros(int(lengths.sum()), **ints), torch.zeros(6, **ints), torch.zeros(7, **ints)
+pack[(1,)](table, picks, packed, counts, ends, 6, 64, num_warps=1)
+torch.testing.assert_close(packed, table[picks[picks >= 0]])
 torch.testing.assert_close(counts, lengths)
 torch.testing.assert_close(ends[1:], lengths.cumsum(0).int())
-torch.testing.assert_close(packed[: len(valid)], table[valid // 16] * 16 + valid % 16)
