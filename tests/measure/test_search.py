@@ -103,6 +103,14 @@ def test_the_compiler_drops_what_cannot_launch():
     assert [row["dropped"] for row in faults] == [None, "too-many-threads", "compile-error"]
 
 
+def test_a_tile_whose_schedule_overwrites_lds_that_is_being_read_is_dropped():
+    import triton
+
+    tile, shape = tile_config(256, 128, 64, 8, 2, matrix_instr_nonkdim=16), {"M": 1024, "N": 1024, "K": 1024}
+    [row] = screen(Subject("matmul"), shape, "fp16", find_gpu("mi300x"), [tile])
+    assert row["dropped"] == (None if triton.__version__.startswith("3.9") else "missing-wait")
+
+
 def test_the_printed_config_is_one_that_triton_takes():
     import triton
 

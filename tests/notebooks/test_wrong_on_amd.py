@@ -19,7 +19,7 @@ def wrong(rows, tolerance):
 
 def test_the_clamp_is_wrong_on_gfx942_alone(tables):
     assert wrong(tables["fp8"], 1 / 16) == wrong(tables["fp8"], 0.4) == {("gfx942", "as written")}
-    assert "warning: fp8-range" in tables.text
+    assert "error: fp8-range" in tables.text
 
 
 def test_the_sine_is_right_only_without_fusion(tables):

@@ -122,7 +122,7 @@ def _repeated(workload: Workload, case: Case, runner: Runner) -> Check:
     if runner.backend and not runner.launches():
         raise _CannotJudge("torch's operators ran on the CPU, which says nothing of how they repeat on a card")
     if any("_atomic_" in name for launch in runner.launches() for name in launch.instruction_counts):
-        raise _CannotJudge("its atomics run in one order here, and in any order on a card")
+        raise _CannotJudge("its atomics run in a few orders here, and in any order on a card")
     return Check(True, f"{runs} runs gave the same bits")
 
 
