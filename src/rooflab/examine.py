@@ -14,6 +14,7 @@ from rooflab.checks.sanitizer import Execution, Sanitizer
 from rooflab.checks.static import static_faults
 from rooflab.dry.length import length_of
 from rooflab.dry.limit import Limit
+from rooflab.dry.matrix_sums import MatrixSums, choose_sums
 from rooflab.dry.passes import dry_run
 from rooflab.emulator import scheduler
 from rooflab.emulator.dispatch import Dispatch
@@ -46,16 +47,21 @@ class Mode:
     progress: scheduler.ShowProgress | None = None
     seed: int = 0
     observers: Sequence[Observer] = ()
+    matrix_sums: MatrixSums = "auto"
 
 
 @dataclass(frozen=True)
 class Observed:
-    """What a run counted, and what it could not check. A launch that was stopped or not run has no `counters`."""
+    """What a run counted, and what it could not check. A launch that was stopped or not run has no `counters`.
+
+    `matrix_sums` says how an emulated launch's matrix instructions added floats, if it has any: `exact` or `fast`.
+    """
 
     counters: dict[str, Any] | None = None
     counters_by_line: tuple[dict[str, Any], ...] = ()
     unchecked: tuple[Unchecked, ...] = ()
     programs_checked: int = 0
+    matrix_sums: str | None = None
 
 
 @dataclass(frozen=True)
@@ -140,11 +146,12 @@ def examine(
 def _emulate(setup: Setup, front_end: FrontEnd, mode: Mode) -> Execution:
     machine = Machine(setup, seed=mode.seed)
     machine.before, machine.after = dict(mode.before), dict(mode.after)
+    sums = choose_sums(machine, front_end, mode.matrix_sums)
     sanitizer = Sanitizer(machine, front_end)
     observers = [*sanitizer.all_checks(), *mode.observers]
     if mode.limited:
         observers.append(Limit(sanitizer.reporter, functools.partial(length_of, machine, front_end)))
-    return sanitizer.execution(scheduler.run(machine, observers, mode.progress))
+    return replace(sanitizer.execution(scheduler.run(machine, observers, mode.progress)), matrix_sums=sums)
 
 
 def _observed(execution: Execution) -> Observed:
@@ -152,4 +159,4 @@ def _observed(execution: Execution) -> Observed:
     if execution.stopped:
         return Observed(unchecked=unchecked)
     lines = tuple(place._asdict() | each.as_dict() for place, each in sorted(counters.by_line.items()))
-    return Observed(counters.as_dict(), lines, unchecked, execution.workgroups_checked)
+    return Observed(counters.as_dict(), lines, unchecked, execution.workgroups_checked, execution.matrix_sums)

@@ -157,5 +157,6 @@ class DistinctLaunches(list[Launch]):
             request.grid,
             given,
             launch.observed.counters is None,
+            launch.observed.matrix_sums,
         )
         return self._numbers.setdefault(key, len(self))

@@ -1,10 +1,12 @@
 """`emulate`: run the machine code of a kernel, a script or a function on the CPU, as an AMD GPU would."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from rooflab.api.subject import examine
 from rooflab.backends.base import Settings
+from rooflab.dry.matrix_sums import MatrixSums
+from rooflab.errors import unknown
 from rooflab.files import PathLike
 from rooflab.hardware import Gpu
 from rooflab.report.inspection import Inspection
@@ -21,6 +23,7 @@ def emulate(
     kernel: str | Iterable[str] = (),
     all_configs: bool = True,
     no_limit: bool = False,
+    matrix_sums: MatrixSums = "auto",
     strict: bool = False,
     ignore: str | Iterable[str] = (),
     baseline: PathLike | None = None,
@@ -32,9 +35,12 @@ def emulate(
     The arguments are those of `inspect`. A function's tensors count as on the GPU, and `report.result` is what it
     returned. With several GPUs each gets its own copy of the tensors, and `report.results` has a result for each id.
     Without `all_configs` an autotuner runs only its first configuration that fits. `no_limit` lets a launch run for
-    any length of time.
+    any length of time. Matrix instructions add as the card does in small launches, unless `matrix_sums` is "exact" or
+    "fast" for all.
     """
-    settings = Settings(emulate=True, all_configs=all_configs, limited=not no_limit)
+    if matrix_sums not in get_args(MatrixSums):
+        raise unknown("kind of matrix sums", str(matrix_sums), get_args(MatrixSums))
+    settings = Settings(emulate=True, all_configs=all_configs, limited=not no_limit, matrix_sums=matrix_sums)
     return examine(
         settings, subject, args, kwargs, gpu, module, size, dtype, kernel, strict, ignore, baseline, timeout_s
     )

@@ -9,6 +9,7 @@ from typing import IO, TYPE_CHECKING, Any
 from rooflab.backends.failures import Failures, excused
 from rooflab.backends.probe import Probe
 from rooflab.checks.rules import Fault
+from rooflab.dry.matrix_sums import MatrixSums
 from rooflab.emulator.machine import Observer
 from rooflab.errors import RooflabError, machine_error
 from rooflab.examine import Mode
@@ -39,6 +40,7 @@ class Settings:
     limited: bool = True
     kernels: frozenset[str] = frozenset()
     probe: Probe | None = None
+    matrix_sums: MatrixSums = "auto"
 
 
 class MissingTarget(RooflabError):
@@ -109,6 +111,7 @@ class Backend(StandIn):
         probe = self.settings.probe
         before, after = probe.hooks(launch) if probe else ({}, {})
         mode = Mode(not self.settings.emulate, self.settings.limited, before, after, progress, self.launches, observers)
+        mode = replace(mode, matrix_sums=self.settings.matrix_sums)
         try:
             with unseen():
                 return replace(self.examiner.run(call, binary, self.memory, mode), calls=launch.calls)

@@ -31,6 +31,7 @@ class Execution:
     trace: Trace
     stopped: bool
     workgroups_checked: int
+    matrix_sums: str | None = None
 
 
 class Sanitizer:

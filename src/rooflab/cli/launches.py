@@ -84,7 +84,13 @@ def emulate_arguments(parser: argparse.ArgumentParser) -> None:
         help="run and compare every configuration of an autotuner, or only the first that fits",
     )
     parser.add_argument("--no-limit", action="store_true", help="let a launch run however long its loops are")
+    parser.add_argument(
+        "--matrix-sums",
+        choices=("auto", "exact", "fast"),
+        default="auto",
+        help="add within matrix instructions as the card does, or fast (default: exact in small launches)",
+    )
 
 
 def emulate_command(args: argparse.Namespace) -> Report:
-    return _command(emulate, args, all_configs=args.all_configs, no_limit=args.no_limit)
+    return _command(emulate, args, all_configs=args.all_configs, no_limit=args.no_limit, matrix_sums=args.matrix_sums)

@@ -36,4 +36,7 @@ def length_of(emulated: Machine, front_end: FrontEnd, with_values: bool) -> Leng
 
     header = max(flow.loops, key=iterations, default=None)
     index = machine.code.entry if header is None else flow.last_branch(flow.loops[header])
-    return Length(certain.mean() * emulated.count * setup.waves, certain.max(), everything.max(), index)
+    steps = ((step, count) for start, count in starts.items() for step in machine.code.block(start).steps)
+    flops = sum(step.flops * count for step, count in steps if step.unit == "matrix") / machine.count
+    waves = emulated.count * setup.waves
+    return Length(certain.mean() * waves, certain.max(), everything.max(), index, matrix_flops=flops * waves)

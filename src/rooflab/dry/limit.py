@@ -4,6 +4,7 @@ A dry run counts the launch's instructions where it can. Where it cannot, the la
 progress: a workgroup ends, or an access reaches an address beyond those that it reached before.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ class Length(NamedTuple):
     """A dry run's count of instructions: the `total` of all waves, and those of the `longest` wave.
 
     Both leave out instructions that run only under a guess; `longest_guessed` includes them. `branch` is the index of a
-    branch of the loop that has the most iterations.
+    branch of the loop that has the most iterations. `matrix_flops` is for all waves, guesses included.
     """
 
     total: float
@@ -37,6 +38,7 @@ class Length(NamedTuple):
     longest_guessed: float
     branch: int
     is_endless: bool = False
+    matrix_flops: float = math.inf
 
 
 class LoopWatch:

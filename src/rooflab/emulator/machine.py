@@ -105,6 +105,7 @@ class Machine:
     `version` grows when global memory changes. `polled` is a checksum of the last coherent read's addresses, or -1.
     From those two, the scheduler tells when a loop is waiting for another workgroup.
     The `seed` chooses the order in which workgroups start, and the `lane_order` in which an atomic's lanes take effect.
+    With `exact_sums`, matrix instructions add as the card does, which is slower.
     """
 
     def __init__(self, setup: Setup, workgroups: np.ndarray | None = None, seed: int = 0) -> None:
@@ -130,6 +131,7 @@ class Machine:
         self.after: Hooks = {}
         self.version, self.polled = 0, -1
         self.written: set[Allocation] = set()
+        self.exact_sums = False
 
     def ids(self, ordinals: Any) -> list[np.ndarray]:
         """The position along each axis of the grid, for workgroups that are numbered in the order of their start."""

@@ -25,12 +25,16 @@ ARGUMENTS, IMAGE, HOSTCALL = (slot_address(slot) for slot in (1, 2, 3))
 
 @dataclass(eq=False)
 class Allocation:
-    """`data` is None where a dry run does not know it. What the runtime provides has no `slots`."""
+    """`data` is None where a dry run does not know it. What the runtime provides has no `slots`.
+
+    `exact_sums` is how the first launch with matrix instructions that was given it added.
+    """
 
     address: int
     nbytes: int
     data: np.ndarray | None
     slots: range = range(0)
+    exact_sums: bool | None = None
 
 
 class Memory:

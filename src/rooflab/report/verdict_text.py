@@ -8,6 +8,7 @@ from typing import Any
 from rooflab.backends.base import Settings, is_emulated
 from rooflab.backends.events import Run, is_stop
 from rooflab.checks.rules import SEVERITIES
+from rooflab.emulator.instructions.sums import is_modelled
 from rooflab.isa.places import display_path
 from rooflab.launch import Launch
 from rooflab.report.table import Table
@@ -54,11 +55,28 @@ def _basis(account: Sequence[Entry], launches: Sequence[Launch], settings: Setti
         )
 
 
+def _matrix_sums(launches: Sequence[Launch]) -> Iterator[str]:
+    """Which launches' matrix instructions added as the card does."""
+    exact, fast = ([each for each in launches if each.matrix_sums == how] for how in ("exact", "fast"))
+    if unmodelled := [each.gpu for each in fast if not is_modelled(each.architecture)]:
+        yield f"The last bits of matrix sums may differ from the card's: no model of {_some(unmodelled)} is published."
+    if fast := [each for each in fast if is_modelled(each.architecture)]:
+        where = f"{_counted(len(fast), 'launch')} ({_some(each.kernel for each in fast)})"
+        others = f", and from those of the {len(exact):,} with exact sums" * bool(exact)
+        yield (
+            f"Matrix sums were fast in {where}: their last bits may differ from the card's{others}. "
+            "`--matrix-sums exact` adds as the card does, more slowly."
+        )
+    elif exact:
+        yield f"Matrix sums were exact in {_counted(len(exact), 'launch')}, by the published model of the card."
+
+
 def _scope(account: Sequence[Entry], runs: Sequence[Run], settings: Settings, reads: Sequence[str]) -> Iterator[str]:
     """What the command does not check, by design."""
     launches = [launch for run in runs for launch in run.launches]
     if settings.emulate and any(each.counters for each in launches):
         yield f"The machine code from Triton {launches[0].triton} was emulated on the CPU; nothing ran on a GPU."
+        yield from _matrix_sums(launches)
     elif launches and not settings.emulate:
         version = launches[0].triton
         yield f"The kernels were compiled with Triton {version}; no values were computed (`rooflab emulate` does that)."

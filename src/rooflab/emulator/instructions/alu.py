@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rooflab.emulator.code import Choice
-from rooflab.emulator.instructions import lanes, numbers, scalar, vector  # noqa: F401  (importing a table fills ROWS)
+from rooflab.emulator.instructions import dots, lanes, numbers, scalar, vector  # noqa: F401  (a table fills ROWS)
 from rooflab.emulator.instructions.operands import DTYPES, HIGH, LOW, WHOLE, Decoder, Field, Reader, Writer, registers
 from rooflab.emulator.instructions.table import ROWS, Row
 from rooflab.emulator.machine import Waves
@@ -79,7 +79,8 @@ def _runner(operations: list[_Computation], enabled: Reader | None) -> Callable[
 
 def _row(d: Decoder, name: str) -> Row:
     with_fp8 = f"{name}.{d.architecture.fp8}"
-    found = ROWS.get(name) or ROWS.get(f"{with_fp8}.{d.generation}") or ROWS.get(with_fp8)
+    found = ROWS.get(f"{name}.{d.generation}") or ROWS.get(name)
+    found = found or ROWS.get(f"{with_fp8}.{d.generation}") or ROWS.get(with_fp8)
     if not found and re.fullmatch(r"s_\w+_f(16|32)(_[iu]32)?", name):
         found = ROWS.get("v" + name[1:])
     if name.startswith("v_cmpx_") and (compare := ROWS.get(name.replace("cmpx", "cmp"))):
@@ -91,7 +92,7 @@ def _row(d: Decoder, name: str) -> Row:
         found = Row((t,), (t, t, t), _truth_table(d.number("bitop3")), 0, frozenset(["keeps"]))
     if not found:
         raise Unsupported("it is not among the instructions that rooflab knows")
-    if name == "v_dot4_i32_iu8":
+    if name in ("v_dot4_i32_iu8", "v_dot8_i32_iu4"):
         return found._replace(inputs=(*("i32" if signed else "u32" for signed in d.numbers("neg_lo")[:2]), "i32"))
     return found
 
@@ -194,6 +195,8 @@ def _finished(d: Decoder, row: Row, clamp: bool) -> Callable[..., Any]:
         function = _then(function, lambda x: np.fmin(np.fmax(x, 0), 1))
     elif clamp and "saturates" in row.traits:
         return lambda *inputs: numbers.saturate(row.function(*(x.astype(np.int64) for x in inputs)), dtype)
+    elif clamp and "sums" in row.traits:
+        return lambda a, b, c: numbers.saturate(row.function(a, b, c.astype(np.int64)), dtype)
     elif clamp and row.function in (vector.add_carry, vector.subtract_borrow):
         limit = ALL_BITS * (row.function is vector.add_carry)
         return _then(function, lambda result: (np.where(result[1], limit, result[0]), result[1]))

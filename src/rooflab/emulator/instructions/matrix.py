@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rooflab.emulator.instructions import numbers
+from rooflab.emulator.instructions import numbers, sums
 from rooflab.emulator.instructions.operands import HIGH, LOW, Decoder, Field, Reader, registers
 from rooflab.emulator.machine import Waves
 from rooflab.emulator.registers import uniform
@@ -19,6 +19,7 @@ _NAME = re.compile(
     r"(_\d+b)?_?(?P<a>f8f6f4|xf32|b?f16|f32|f64|iu?8|iu4|fp8|bf8)(_(?P<b>fp8|bf8))?(_1k)?"
 )
 _F8F6F4 = ("fp8", "bf8", "fp6", "bf6", "fp4")
+_PRODUCTS_IN_CACHE = 2**16
 
 
 class _Layout(NamedTuple):
@@ -76,7 +77,7 @@ def _elements(d: Decoder, kind: str, signed: bool) -> tuple[int, Callable[[np.nd
         return 64, lambda dwords: dwords.view(np.float64)
     if kind in ("f16", "bf16"):
         widen = numbers.from_half if kind == "f16" else numbers.from_bfloat
-        if d.architecture.family == "CDNA2":  # its matrix cores flush 16-bit denormals
+        if d.architecture.family == "CDNA2" or (d.generation == 11 and kind == "bf16"):  # These flush denormals.
             least = np.float32(2.0 ** (-14 if kind == "f16" else -126))
             return 16, lambda dwords: (x := widen(dwords.view(np.uint16))) * (np.abs(x) >= least)
         return 16, lambda dwords: widen(dwords.view(np.uint16))
@@ -150,7 +151,13 @@ def decode(d: Decoder) -> None:
     read, write = _accumulator(d, result)
     clamp = result == "i32" and d.flag("clamp")
 
+    is_old_bf16 = kinds[0] == "bf16" and not d.name.endswith("_1k")
+    exact = sums.sum_for(d.architecture, kinds[0], kinds[1], result, tree=2 if is_old_bf16 else 4)
+
     def run(waves: Waves) -> None:
+        if exact and waves.machine.exact_sums:
+            write(waves, _exactly(exact, a(waves), b(waves), read(waves), d.lanes))
+            return
         product = a(waves) @ b(waves)
         if side == 4:
             product = product.swapaxes(2, 3)
@@ -164,6 +171,21 @@ def decode(d: Decoder) -> None:
         write(waves, numbers.saturate(product, np.int32) if clamp else product)
 
     d.step.run = run
+
+
+def _exactly(add: sums.Sum, a: np.ndarray, b: np.ndarray, c: np.ndarray, lanes: int) -> np.ndarray:
+    """A·B + C. Each factor is repeated for every result that it is part of, as [k, workgroup, wave, element, lane]."""
+    side, groups = a.shape[-2], max(len(a), len(b), len(c))
+    each = a[0, 0].size * side * max(x.shape[1] for x in (a, b, c))
+    if groups > (most := max(1, _PRODUCTS_IN_CACHE // each)):
+        parts = ([x if len(x) == 1 else x[n : n + most] for x in (a, b, c)] for n in range(0, groups, most))
+        return np.concatenate([_exactly(add, left, right, old, lanes) for left, right, old in parts])
+    left, right = np.moveaxis(a, -1, 0)[..., None], np.moveaxis(b, -2, 0)[..., None, :]
+    if side == 4:
+        left, right = left.swapaxes(3, 4), right.swapaxes(3, 4)
+    shape = np.broadcast_shapes(left.shape, right.shape)[3:]
+    left, right = (np.broadcast_to(x, x.shape[:3] + shape).reshape(*x.shape[:3], -1, lanes) for x in (left, right))
+    return add(left, right, c)
 
 
 def _scaled(d: Decoder, a: Reader, b: Reader, layout: _Layout) -> Sequence[Reader]:

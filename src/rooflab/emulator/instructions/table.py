@@ -11,6 +11,7 @@ class Row(NamedTuple):
     out, and `f32@0` the text's first. `flops` is for one lane. `traits` are words:
 
     - `saturates`: `clamp` computes it without overflow, then clamps it to its type.
+    - `sums`: likewise, but only its last input needs widening for that.
     - `keeps`: a 16-bit result leaves the other half alone on gfx9 too, as every one does later.
     - `upward`: a 64-bit result's low word does not depend on the inputs' high words.
     - `compares`: the result changes only where the difference of the first two inputs crosses zero.
@@ -27,7 +28,7 @@ ROWS: dict[str, Row] = {}
 
 
 def row(names: str, signature: str, function: Callable[..., Any], flops: int = 0, traits: str = "") -> None:
-    """Adds `outputs <- inputs` under each name. A name such as `x.ocp` or `x.ocp.12` is for one fp8 and generation."""
+    """Adds `outputs <- inputs` under each name. `x.ocp`, `x.12` and `x.ocp.12` are for one fp8, generation or both."""
     outputs, inputs = (tuple(side.split()) for side in signature.split("<-"))
     ROWS.update(dict.fromkeys(names.split(), Row(outputs, inputs, function, flops, frozenset(traits.split()))))
 

@@ -72,10 +72,6 @@ def _shift_to_bytes(dtype: np.dtype, a: Array, b: Array, n: Array) -> Array:
     return _join([saturate(x >> (n & 31), dtype).view(np.uint8) for x in (a, b)], 8)
 
 
-def _dot2_of_integers(a: Array, b: Array, c: Array) -> Array:
-    return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16) + c
-
-
 def _integers(bits: int) -> None:
     u, i, b = f"u{bits}", f"i{bits}", f"b{bits}"
     count = min(bits, 32)
@@ -212,7 +208,6 @@ for _s in "ui":
     _short = np.dtype(f"{_s}2")
     for _w in (_t, "f32"):
         row(f"v_cvt_pk_{_h}_{_w}", f"u32 <- {_w} {_w}", lambda a, b, to=_short: _pair(saturate(a, to), saturate(b, to)))
-    row(f"v_dot2_{_t}_{_h}", f"{_t} <- {_t} {_t} {_t}", _dot2_of_integers, 4)
     for _integer, _float in [(_t, "f32"), (_t, "f64"), (_h, "f16")]:
         row(f"v_cvt_{_float}_{_integer}", f"{_float} <- {_integer}", same)
         _to = functools.partial(saturate, dtype=_short if _integer == _h else f"{_s}4")
@@ -220,7 +215,6 @@ for _s in "ui":
     _narrowing = functools.partial(_shift_to_bytes, np.dtype(f"{_s}1"))
     row(f"v_ashr_pk_{_s}8_i32", "u16 <- i32 i32 i32", _narrowing, traits="keeps")
 
-row("v_dot2c_i32_i16", "i32 <- i32 i32 i32@0", _dot2_of_integers, 4)
 row("v_sat_pk_u8_i16", "u16 <- i32", lambda a: _join([saturate(half >> 16, np.uint8) for half in (a << 16, a)], 8))
 row("v_cvt_f32_f16", "f32 <- u16", from_half)
 row("v_cvt_f32_bf16", "f32 <- u16", from_bfloat)
@@ -247,34 +241,8 @@ def _join(codes: list[Array], bits: int) -> Array:
     return codes[0].astype(np.uint32) | codes[1].astype(np.uint32) << bits
 
 
-def _dot2(widen: Function) -> Function:
-    def dot(a: Array, b: Array, c: Array) -> Array:
-        low, high = (np.multiply(widen(x), widen(y), dtype=np.float64) for x, y in [(a, b), (a >> 16, b >> 16)])
-        return low + high + c
-
-    return dot
-
-
-def dot4(a: Array, b: Array, c: Array) -> Array:
-    """Each operand's bytes are signed if it is."""
-    return sum(((a << n >> 24).astype(np.int64) * (b << n >> 24) for n in (0, 8, 16, 24)), c)
-
-
 def _low_half(bits: Array) -> Array:
     return from_half(bits & 0xFFFF)
-
-
-for _t, _widen in {"f16": _low_half, "bf16": from_bfloat}.items():
-    row(f"v_dot2_f32_{_t}", "f32 <- u32 u32 f32", _dot2(_widen), 4)
-    row(f"v_dot2c_f32_{_t} v_dot2acc_f32_{_t}", "f32 <- u32 u32 f32@0", _dot2(_widen), 4)
-row("v_dot2_f16_f16", "f16 <- u32 u32 f16", _dot2(_low_half), 4)
-row(
-    "v_dot2_bf16_bf16", "u16 <- u32 u32 u16",
-    lambda a, b, c: numbers.to_bfloat(_dot2(from_bfloat)(a, b, from_bfloat(c)).astype(np.float32)), 4,
-)  # fmt: skip
-row("v_dot4_i32_i8 v_dot4_i32_iu8", "i32 <- i32 i32 i32", dot4, 8)
-row("v_dot4c_i32_i8", "i32 <- i32 i32 i32@0", dot4, 8)
-row("v_dot4_u32_u8", _THREE, dot4, 8)
 
 
 def _narrow(name: str, family: str, form: numbers.Narrow) -> None:
