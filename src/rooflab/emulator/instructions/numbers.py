@@ -108,29 +108,26 @@ def _biased_exponent(x: Array) -> Array:
 
 
 def divide_scale(x: Array, denominator: Array, numerator: Array) -> tuple[Array, Array]:
-    """`x` is one of the other two, scaled so that Newton's steps meet no denormal. The mask says where to undo it."""
+    """`x` is one of the other two, scaled so that Newton's steps meet no denormal. The mask says where to undo it.
+
+    Cards decide by the exponent fields alone, zeros' included, which is not quite what the ISA guides say.
+    """
     if all((size := np.abs(each)).min() > 2.0**-40 and size.max() < 2.0**40 for each in (denominator, numerator)):
         return x, FALSE
-    limits, double = np.finfo(x.dtype), x.dtype == np.float64
-    step = 128 if double else 64
-    up, down = np.ldexp(x, step), np.ldexp(x, -step)
-    tiny_reciprocal = np.abs(denominator) > 1 / limits.tiny
-    tiny_quotient = np.abs(numerator.astype(np.float64) / denominator) < limits.tiny
-    cases = [
-        ((numerator == 0) | (denominator == 0), np.full_like(x, np.nan), False),
-        (_biased_exponent(numerator) - _biased_exponent(denominator) >= (768 if double else 96),
-         np.where(x == denominator, up, x), True),
-        (np.abs(denominator) < limits.tiny, up, False),
-        (tiny_reciprocal & tiny_quotient, np.where(x == denominator, down, x), True),
-        (tiny_reciprocal, down, False),
-        (tiny_quotient, np.where(x == numerator, up, x), True),
-        (_biased_exponent(numerator) <= (53 if double else 23), up, False),
-    ]  # fmt: skip
-    value, undo = x, FALSE
-    for applies, scaled, flag in reversed(cases):
-        if applies.any():
-            value, undo = np.where(applies, scaled, value), np.where(applies, flag, undo)
-    return value, undo
+    step, far, tiny = (128, 768, 53) if x.dtype == np.float64 else (64, 96, 24)
+    below, above = _biased_exponent(denominator), _biased_exponent(numerator)
+    is_huge, is_tiny, is_denominator = above - below >= far, below - above >= far, x == denominator
+    has_tiny_reciprocal = below >= 2 * np.finfo(x.dtype).maxexp - 3
+    # Where the quotient is extreme only one operand is scaled, which must be undone. Elsewhere both are.
+    shifts = [
+        (is_huge, step * is_denominator),
+        (is_tiny & has_tiny_reciprocal, -step * is_denominator),
+        (is_tiny, step * ~is_denominator),
+        (has_tiny_reciprocal, -step),
+        ((below == 0) | (above <= tiny), step),
+    ]
+    scaled = np.ldexp(x, np.select(*zip(*shifts, strict=True)))
+    return np.where((numerator == 0) | (denominator == 0), -np.nan, scaled), is_huge | is_tiny
 
 
 def divide_fma(a: Array, b: Array, c: Array, undo: Array) -> Array:
@@ -141,10 +138,16 @@ def divide_fma(a: Array, b: Array, c: Array, undo: Array) -> Array:
 
 
 def divide_fixup(quotient: Array, denominator: Array, numerator: Array) -> Array:
-    """The signed quotient, or IEEE's answer where an operand is zero, infinite or NaN, or the quotient out of range."""
+    """The signed quotient, or IEEE's answer where an operand is zero, infinite or NaN. A NaN quotient has overflowed."""
     plain = numerator / denominator
-    special = (plain == 0) | ~np.isfinite(plain) | np.isnan(quotient)
-    return np.where(special, plain, np.copysign(quotient, plain))
+    size = np.where(np.isnan(quotient), np.inf, quotient)
+    if plain.all() and np.isfinite(plain).all():
+        return np.copysign(size, plain)
+    special = (numerator == 0) | (denominator == 0) | ~np.isfinite(numerator) | ~np.isfinite(denominator)
+    limits = np.finfo(plain.dtype)
+    if limits.bits > 16:  # It underflows.
+        special |= _biased_exponent(denominator) - _biased_exponent(numerator) >= limits.maxexp + limits.nmant
+    return np.where(special, plain, np.copysign(size, plain))
 
 
 @functools.cache
