@@ -170,6 +170,8 @@ def _waits(name: str, text: str) -> tuple[tuple[Queue, int], ...] | None:
     last = text.split()[-1]
     if text == "s_waitcnt 0":
         counts = [("vm", 0), ("lgkm", 0)]
+    elif name == "s_wait_idle":
+        counts = [("vm", 0), ("vs", 0), ("lgkm", 0)]
     elif re.fullmatch(r"0x[0-9a-fA-F]+|0|[1-9]\d*", last):
         counters, number = re.findall(r"_([a-z]+)cnt", name.replace("s_waitcnt", "s_wait")), int(last, 0)
         counts = list(zip(counters, [number >> 8 & 63, number & 63] if len(counters) == 2 else [number], strict=False))

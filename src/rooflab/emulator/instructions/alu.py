@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rooflab.emulator.code import Choice
-from rooflab.emulator.instructions import dots, lanes, numbers, scalar, vector  # noqa: F401  (a table fills ROWS)
+from rooflab.emulator.instructions import dots, lanes, media, numbers, scalar, vector  # noqa: F401  (they fill ROWS)
 from rooflab.emulator.instructions.operands import DTYPES, HIGH, LOW, WHOLE, Decoder, Field, Reader, Writer, registers
 from rooflab.emulator.instructions.table import ROWS, Row
 from rooflab.emulator.machine import Waves
@@ -187,8 +187,10 @@ def _plain(d: Decoder, move: Callable[[Waves, np.ndarray], np.ndarray] | None = 
 def _finished(d: Decoder, row: Row, clamp: bool) -> Callable[..., Any]:
     """The row's function, with `clamp` applied.
 
-    Output modifiers such as `mul:2` are left unsupported, since a card ignores them in some modes.
+    A card in IEEE mode ignores output modifiers such as `mul:2`. In any other mode they are left unsupported.
     """
+    if d.generation < 12 and d.code.kernel.descriptor.get("ieee_mode"):
+        d.modifiers.pop("mul", d.modifiers.pop("div", None))
     function, dtype = row.function, DTYPES.get(row.outputs[0], DTYPES["u32"])
     d.step.flops += row.flops * (d.lanes if d.step.unit == "vector" else 1)
     if clamp and dtype.kind == "f":
@@ -197,7 +199,7 @@ def _finished(d: Decoder, row: Row, clamp: bool) -> Callable[..., Any]:
         return lambda *inputs: numbers.saturate(row.function(*(x.astype(np.int64) for x in inputs)), dtype)
     elif clamp and "sums" in row.traits:
         return lambda a, b, c: numbers.saturate(row.function(a, b, c.astype(np.int64)), dtype)
-    elif clamp and row.function in (vector.add_carry, vector.subtract_borrow):
+    elif clamp and "carries" in row.traits:
         limit = ALL_BITS * (row.function is vector.add_carry)
         return _then(function, lambda result: (np.where(result[1], limit, result[0]), result[1]))
     elif clamp:

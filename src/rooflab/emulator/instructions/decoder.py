@@ -14,7 +14,8 @@ from rooflab.isa.kernel import Kernel
 # Instructions that only advise the hardware's scheduler, or cover hazards of timing. They change no value.
 _HINTS = re.compile(
     r"[sv]_nop|s_(sleep|setprio|clause|delay_alu|waitcnt_depctr|wait_alu)"
-    r"|s_(set_inst_prefetch_distance|inst_prefetch|prefetch_\w+|dcache_(inv|wb)|icache_inv|barrier_signal|code_end)"
+    r"|s_(set_inst_prefetch_distance|inst_prefetch|prefetch_\w+|dcache_(inv|wb)|icache_inv|gl1_inv"
+    r"|barrier_signal|code_end)"
 )
 
 

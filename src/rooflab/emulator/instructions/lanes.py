@@ -123,14 +123,15 @@ def _count_below(d: Decoder) -> None:
 
 
 def _permute_rows(d: Decoder) -> None:
-    """Sixteen selectors of four bits, within a lane's own row or the other one."""
-    value, low, high = (d.source(text, "u32") for text in d.operands[1:])
+    """Selectors of four bits, within a lane's own row or the other one: sixteen in two scalars, or each lane's own."""
+    value, *selectors = (d.source(text, "u32") for text in d.operands[1:])
     reads_inactive, zero_fills = d.numbers("op_sel")[:2]
     lane, write = np.arange(d.lanes, dtype=np.uint32), d.target(d.operands[0], "u32")
     row = lane & 48 ^ 16 * ("x16" in d.name)
 
     def run(waves: Waves) -> None:
-        sources = row | np.where(lane & 8, high(waves), low(waves)) >> 4 * (lane & 7) & 15
+        chosen, *upper = (read(waves) for read in selectors)
+        sources = row | (np.where(lane & 8, upper[0], chosen) >> 4 * (lane & 7) if upper else chosen) & 15
         moved, active = from_lanes(value(waves), sources), waves.active
         if active is not None and not reads_inactive:
             valid = from_lanes(active, sources)
@@ -215,7 +216,7 @@ def decode(d: Decoder) -> bool:
     for pattern, build in [
         ("v_(read|readfirst|write)lane_b32", _one_lane),
         ("v_mbcnt_(lo|hi)_u32_b32", _count_below),
-        ("v_permlanex?16_b32", _permute_rows),
+        ("v_permlanex?16(_var)?_b32", _permute_rows),
         ("v_permlane(16|32)_swap_b32", _swap_rows),
         ("v_permlane64_b32", _swap_halves),
         ("ds_(swizzle|b?permute)_b32", _through_lds),

@@ -53,6 +53,9 @@ def _transposed(dwords: np.ndarray, bits: int) -> np.ndarray:
 def decode(d: Decoder) -> None:
     d.step.tracks_unknowns = True
     match = re.fullmatch(r"ds_(read|load|write|store)(2|_2addr)?(st64|_stride64)?_(\w+?)(?:_tr_b(\d+))?", d.name)
+    if pair := re.fullmatch(r"ds_(?:wrxchg2|storexchg_2addr)(st64|_stride64)?_rtn_(b32|b64)", d.name):
+        _decode_exchanges(d, Atomic.named("swap_" + pair[2]), 64 if pair[1] else 1)
+        return
     if not match:
         _decode_atomic(d)
         return
@@ -83,6 +86,25 @@ def decode(d: Decoder) -> None:
                 data = None if dry and each.is_unknown(waves) else each.take(waves)
                 access = announce(waves, Access(index, "write", None, addresses, waves.active, each.size, data))
                 lds.write(waves.groups, access)
+
+    d.step.run = run
+
+
+def _decode_exchanges(d: Decoder, swap: Atomic, stride: int) -> None:
+    """Two exchanges, at two offsets from one address."""
+    payload, index, address_keys = Payload(swap.dtype.itemsize), d.step.index, d.reading(d.operands[1])
+    offsets = [payload.size * stride * d.number(f"offset{n}") for n in (0, 1)]
+    values = [payload.stored_from(d, text) for text in d.operands[2:]]
+    keys, d.step.writes_lds = payload.loaded_to(d, d.operands[0]).keys, True
+    results = [payload._replace(keys=half) for half in (keys[: len(keys) // 2], keys[len(keys) // 2 :])]
+
+    def run(waves: Waves) -> None:
+        known = not (waves.machine.dry and waves.unknown(address_keys, waves.active))
+        base, given = waves.registers[address_keys[0]], [each.take(waves) for each in values]
+        for offset, value, result in zip(offsets, given, results, strict=True):
+            addresses = waves.by_lane((base + offset).astype(np.int64)) if known else None
+            access = Access(index, "atomic", None, addresses, waves.active, payload.size, coherent=True)
+            result.give(waves, update(waves, access, swap, [value]))
 
     d.step.run = run
 

@@ -99,6 +99,8 @@ class Decoder:
             return APERTURES[text]
         if self.instruction.literal is not None and text == self.instruction.operands[-1]:
             return self.instruction.literal
+        if literal := re.fullmatch(r"lit\((0x[0-9a-fA-F]+|\d+)\)?", text):  # It could have been an inline constant.
+            return int(literal[1], 0) << 32 * (kind == "f64")
         if re.fullmatch(r"-?\d+\.\d+", text):
             value = 1 / (2 * np.pi) if text.startswith("0.159") else float(text)
             if size == 2 and "bf16" in self.name:

@@ -27,6 +27,17 @@ def _shift_add(shift: int) -> Callable[..., Any]:
     return lambda a, b: (total := (a.astype(np.uint64) << shift) + b, total >> 32 != 0)
 
 
+def _whole_quads(mask: np.ndarray) -> np.ndarray:
+    """All four lanes of each quad that has one."""
+    return ((mask | mask >> 1 | mask >> 2 | mask >> 3) & np.iinfo(mask.dtype).max // 15) * 15
+
+
+def _quads(mask: np.ndarray) -> np.ndarray:
+    """A bit for each quad that has a lane."""
+    whole = _whole_quads(mask)
+    return sum((whole >> 3 * n & 1 << n for n in range(1, 2 * mask.itemsize)), whole & 1)
+
+
 def _integers(bits: int) -> None:
     u, i, b = f"u{bits}", f"i{bits}", f"b{bits}"
     exec_ = f"{u}@exec" + "_lo" * (bits == 32)
@@ -38,6 +49,8 @@ def _integers(bits: int) -> None:
     row(f"s_cmov_{b}", f"{u} <- {u} {u}@0 b@scc", lambda new, old, scc: select(scc, new, old))
     row(f"s_cselect_{b}", f"{u} <- {u} {u} b@scc", lambda yes, no, scc: select(scc, yes, no))
     row(f"s_not_{b}", f"{u} b@scc <- {u}", _nonzero(operator.invert))
+    row(f"s_wqm_{b}", f"{u} b@scc <- {u}", _nonzero(_whole_quads))
+    row(f"s_quadmask_{b}", f"{u} b@scc <- {u}", _nonzero(_quads))
     row(f"s_brev_{b}", f"{u} <- {u}", numbers.reverse_bits)
     row(f"s_bcnt1_i32_{b}", f"u32 b@scc <- {u}", _nonzero(numbers.count_ones))
     row(f"s_bcnt0_i32_{b}", f"u32 b@scc <- {u}", _nonzero(lambda a: numbers.count_ones(~a)))

@@ -12,6 +12,7 @@ class Row(NamedTuple):
 
     - `saturates`: `clamp` computes it without overflow, then clamps it to its type.
     - `sums`: likewise, but only its last input needs widening for that.
+    - `carries`: `clamp` gives the largest or the least value where the second output, its carry or borrow, is set.
     - `keeps`: a 16-bit result leaves the other half alone on gfx9 too, as every one does later.
     - `upward`: a 64-bit result's low word does not depend on the inputs' high words.
     - `compares`: the result changes only where the difference of the first two inputs crosses zero.

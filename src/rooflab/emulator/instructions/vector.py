@@ -40,6 +40,10 @@ def subtract_borrow(a: Array, b: Array, borrow: Array | None = None) -> tuple[Ar
     return (a - b, a < b) if borrow is None else (a - b - borrow, (a < b) | (a == b) & borrow)
 
 
+def _subtract_first(a: Array, b: Array, borrow: Array | None = None) -> tuple[Array, Array]:
+    return subtract_borrow(b, a, borrow)
+
+
 def multiply_high(a: Array, b: Array) -> Array:
     return a.astype(f"{a.dtype.kind}8") * b >> 32
 
@@ -164,12 +168,12 @@ for _bits in (16, 32, 64):
 
 _TWO, _THREE = "u32 <- u32 u32", "u32 <- u32 u32 u32"
 row("v_accvgpr_read_b32 v_accvgpr_write_b32 v_accvgpr_mov_b32", "u32 <- u32", same)
-row("v_add_co_u32", "u32 m <- u32 u32", add_carry)
-row("v_sub_co_u32", "u32 m <- u32 u32", subtract_borrow)
-row("v_subrev_co_u32", "u32 m <- u32 u32", lambda a, b: subtract_borrow(b, a))
-row("v_addc_co_u32 v_add_co_ci_u32", "u32 m <- u32 u32 m", add_carry)
-row("v_subb_co_u32 v_sub_co_ci_u32", "u32 m <- u32 u32 m", subtract_borrow)
-row("v_subbrev_co_u32 v_subrev_co_ci_u32", "u32 m <- u32 u32 m", lambda a, b, borrow: subtract_borrow(b, a, borrow))
+row("v_add_co_u32", "u32 m <- u32 u32", add_carry, traits="carries")
+row("v_sub_co_u32", "u32 m <- u32 u32", subtract_borrow, traits="carries")
+row("v_subrev_co_u32", "u32 m <- u32 u32", _subtract_first, traits="carries")
+row("v_addc_co_u32 v_add_co_ci_u32", "u32 m <- u32 u32 m", add_carry, traits="carries")
+row("v_subb_co_u32 v_sub_co_ci_u32", "u32 m <- u32 u32 m", subtract_borrow, traits="carries")
+row("v_subbrev_co_u32 v_subrev_co_ci_u32", "u32 m <- u32 u32 m", _subtract_first, traits="carries")
 row("v_add3_u32", _THREE, _chain(operator.add, operator.add))
 row("v_or3_b32", _THREE, _chain(operator.or_, operator.or_))
 row("v_xor3_b32", _THREE, _chain(operator.xor, operator.xor))
@@ -179,7 +183,6 @@ row("v_lshl_or_b32", _THREE, lambda a, n, b: a << (n & 31) | b)
 row("v_lshl_add_u32", _THREE, lambda a, n, b: (a << (n & 31)) + b)
 row("v_add_lshl_u32", _THREE, lambda a, b, n: (a + b) << (n & 31))
 row("v_lshl_add_u64", "u64 <- u64 u32 u64", lambda a, n, b: (a << (n & 7)) + b, traits="upward")
-row("v_sad_u32", _THREE, lambda a, b, c: np.maximum(a, b) - np.minimum(a, b) + c)
 row("v_bfi_b32", _THREE, lambda mask, a, b: b ^ (a ^ b) & mask)
 row("v_bfm_b32", _TWO, lambda width, n: ((1 << (width & 31)) - 1) << (n & 31))
 row("v_alignbit_b32", _THREE, lambda high, low, n: high << (32 - (n & 31)) | low >> (n & 31))
