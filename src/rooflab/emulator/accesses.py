@@ -47,7 +47,8 @@ class Stray(NamedTuple):
 class Clipped(NamedTuple):
     """The `lanes` of a buffer instruction whose `offsets` from `base` are past its descriptor's `limit`.
 
-    The card makes no access for them, and compilers use that to mask a lane.
+    The card makes no access for them, or only for the dwords that are in range, and compilers use that to mask
+    a lane. `base` includes the instruction's scalar offset, which counts against the limit.
     """
 
     instruction: int

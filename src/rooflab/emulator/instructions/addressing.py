@@ -11,8 +11,8 @@ from rooflab.emulator.memory import SLOT_BITS, Allocation
 from rooflab.emulator.stops import Unsupported
 
 Addresses = Callable[[Waves], tuple[np.ndarray, np.ndarray | None]]
-"""Gives each lane's address, and the lanes that take part."""
-Located = tuple[Allocation, np.ndarray, np.ndarray | None]
+"""Gives each lane's address, and the lanes that take part: as a mask, or as each one's bytes if some move only part."""
+Located = tuple[Allocation, np.ndarray, np.ndarray | None, int]
 
 
 def flat_addresses(d: Decoder, vector: str, scalar: str) -> Addresses:
@@ -25,22 +25,27 @@ def flat_addresses(d: Decoder, vector: str, scalar: str) -> Addresses:
 
 
 def buffer_addresses(d: Decoder, vector: str, descriptor: str, scalar: str, kind: str, size: int) -> Addresses:
+    """A load or a store of several dwords moves those that are in range. The scalar offset counts against the range."""
     keys, offset, index = d.reading(descriptor), d.number("offset"), d.step.index
     lane, common = d.source(vector if d.flag("offen") else "0", "u32"), d.source(scalar, "u32")
+    is_divisible = size > 4 and kind != "atomic"
 
     def addresses(waves: Waves) -> tuple[np.ndarray, np.ndarray | None]:
         low, high, records = (waves.registers[key] for key in keys[:3])
         if (high >> 16 & 0x3FFF).any():
             raise Unsupported("its buffer has a stride")
-        base = ((high & 0xFFFF).astype(np.int64) << 32 | low) + common(waves)
+        shift = common(waves).astype(np.int64)
+        base, room = ((high & 0xFFFF).astype(np.int64) << 32 | low) + shift, records - shift
         offsets, active = lane(waves) + offset if offset else lane(waves), waves.active
-        if int(offsets.max()) + size > int(records.min()):
-            outside = offsets.astype(np.int64) + size > records
+        if int(offsets.max()) + size > int(room.min()):
+            outside, some = offsets > room - size, offsets <= room - 4 if is_divisible else None
             clipped = Clipped(
                 index, kind, base, offsets, records, outside if active is None else outside & active, size
             )
             for observer in waves.machine.observers:
                 observer.clipped(waves, clipped)
+            if some is not None and (some & clipped.lanes).any():
+                return base + offsets, np.clip(room - offsets & -4, 0, size) * (True if active is None else active)
             active = ~outside if active is None else active & ~outside
         return base + offsets, active
 
@@ -52,8 +57,15 @@ def locate(
 ) -> list[Located]:
     """Each allocation that holds `size` bytes at some lanes' addresses, with their offsets in it and their mask.
 
-    Every offset is valid, even that of a lane which is masked. The observers are told of lanes that reach none.
+    Last come the bytes that those lanes leave out. Every offset is valid, even that of a lane which is masked. The
+    observers are told of lanes that reach no allocation.
     """
+    if active is not None and active.dtype != bool:
+        return [
+            (*each[:3], size - moved)
+            for moved in range(size, 0, -4)
+            for each in locate(waves, index, kind, addresses, active == moved, moved)
+        ]
     if active is not None:
         spread, mask = np.broadcast_arrays(addresses, active)
         if not mask.flat[first := mask.argmax()]:
@@ -62,7 +74,7 @@ def locate(
     low, high = int(addresses.min()), int(addresses.max())
     allocation = waves.machine.slots.get(low >> SLOT_BITS)
     if allocation and allocation.address <= low and high + size <= allocation.address + allocation.nbytes:
-        return [(allocation, addresses - allocation.address, active)]
+        return [(allocation, addresses - allocation.address, active, 0)]
     return list(_by_allocation(waves, index, kind, addresses, active, size))
 
 
@@ -76,7 +88,7 @@ def _by_allocation(
         inside = left & (offsets >= 0) & (offsets <= allocation.nbytes - size)
         if inside.any():
             left = left & ~inside
-            yield allocation, offsets * inside, inside
+            yield allocation, offsets * inside, inside, 0
     if left.any():
         for observer in waves.machine.observers:
             observer.stray(waves, Stray(index, kind, addresses, left, size))

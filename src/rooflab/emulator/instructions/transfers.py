@@ -40,18 +40,19 @@ class _Site(NamedTuple):
         if machine.steering and waves.unknown(self.address_keys, active):
             machine.steering.unknown_address(self.instruction)
             self._show_known_lanes(waves)
-            return [self._access(None, None, active, data)]
+            return [self._access(None, None, active, 0, data)]
         return [self._access(*each, data) for each in self._located(waves)]
 
     def _located(self, waves: Waves) -> list[Located]:
         return locate(waves, self.instruction, self.kind, *self.addresses(waves), self.size - self.slack)
 
     def _access(
-        self, allocation: Allocation | None, offsets: np.ndarray | None, active: np.ndarray | None,
+        self, allocation: Allocation | None, offsets: np.ndarray | None, active: np.ndarray | None, cut: int,
         data: np.ndarray | None = None,
     ) -> Access:  # fmt: skip
+        size, data = self.size - cut, data[..., : -cut // 4] if cut and data is not None else data
         return Access(
-            self.instruction, self.kind, allocation, offsets, active, self.size, data, self.coherent, self.scalar,
+            self.instruction, self.kind, allocation, offsets, active, size, data, self.coherent, self.scalar,
             None, self.slack,
         )  # fmt: skip
 
@@ -82,7 +83,9 @@ class _Site(NamedTuple):
                 if machine.steering and (access.offsets is None or access.offsets.shape[2] > 1):
                     machine.steering.unknown_load(self.instruction)
                 return None
-            dwords = gather(self.padded(data, access.offsets), access.offsets, self.size)
+            dwords = gather(self.padded(data, access.offsets), access.offsets, access.size)
+            if access.size < self.size:
+                dwords = np.pad(dwords, [(0, 0)] * 3 + [(0, (self.size - access.size) // 4)])
             if access.active is not None and access.active is not waves.active:
                 dwords = dwords * access.active[..., None]
             result = dwords if result is None else result | dwords
@@ -177,9 +180,9 @@ def _store(site: _Site, payload: Payload) -> Callable[[Waves], None]:
         data = None if waves.machine.dry and payload.is_unknown(waves) else payload.take(waves)
         for access in site.accesses(waves, data):
             _announce(waves, access)
-            if (contents := waves.machine.contents(access.allocation)) is not None and data is not None:
+            if (contents := waves.machine.contents(access.allocation)) is not None and access.data is not None:
                 assert access.offsets is not None
-                scatter(contents, access.offsets, data, site.size, access.active)
+                scatter(contents, access.offsets, access.data, access.size, access.active)
                 waves.machine.version += 1
 
     return run
