@@ -179,6 +179,7 @@ def _descriptor(image: bytes, address: int, arch: str) -> dict[str, int]:
         "private_segment_fixed_size": scratch,
         "next_free_vgpr": ((resources & 63) + 1) * (8 if is_cdna or is_wave32 else 4),
         "float_denorm_mode_32": resources >> 16 & 3,
+        "ieee_mode": resources >> 23 & 1,
         "fp16_overflow": resources >> 26 & 1,
         "user_sgpr_count": more >> 1 & 31,
         "system_vgpr_workitem_id": more >> 11 & 3,
