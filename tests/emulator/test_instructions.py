@@ -25,7 +25,7 @@ def each_lane(a_ptr, b_ptr, c_ptr, out_ptr, INSTRUCTIONS: tl.constexpr, N: tl.co
     operands = [tl.load(a_ptr + offsets), tl.load(b_ptr + offsets), tl.load(c_ptr + offsets)]
     for n in tl.static_range(len(INSTRUCTIONS)):
         result = tl.inline_asm_elementwise(
-            INSTRUCTIONS[n], "=&v,v,v,v,~{vcc}", operands, tl.int32, is_pure=True, pack=1
+            INSTRUCTIONS[n], "=&v,v,v,v,~{vcc},~{scc}", operands, tl.int32, is_pure=True, pack=1
         )
         tl.store(out_ptr + n * N + offsets, result)
 
@@ -180,7 +180,7 @@ def test_float_instructions(card):
         "v_frexp_mant_f32 $0, $1": lambda a, b, c: bits(math.frexp(a)[0]),
         "v_ldexp_f32 $0, $1, -16": lambda a, b, c: bits(a / 2**16),
     }
-    if card.arch in RDNA:  # Quantising to int8 or int16 compiles to these.
+    if card.architecture.is_rdna:  # Quantising to int8 or int16 compiles to these.
         for kind, low, high in [("i16", -(2**15), 2**15 - 1), ("u16", 0, 2**16 - 1)]:
             cases[f"v_cvt_pk_{kind}_f32 $0, $1, $2"] = lambda a, b, c, low=low, high=high: (
                 truncated(a, low, high) % 2**16 | truncated(b, low, high) << 16
@@ -205,7 +205,7 @@ def test_moves_between_lanes(card):
         "row_ror:4 row_mask:0x2": lambda lane: 16 + (lane - 4) % 16 if lane // 16 == 1 else None,
         "row_mirror": lambda lane: lane // 16 * 16 + 15 - lane % 16,
     }
-    if card.arch in CDNA:
+    if card.architecture.is_cdna:
         moves["row_bcast:15 row_mask:0xa"] = lambda lane: lane // 16 * 16 - 1 if lane // 16 % 2 else None
         moves["row_bcast:31 row_mask:0xc"] = lambda lane: 31 if lane >= 32 else None
     else:
@@ -227,7 +227,7 @@ def test_moves_between_lanes(card):
 @pytest.mark.parametrize(
     ("arch", "text"),
     [
-        ("gfx942", "v_add_f32 $0, $1, $2 mul:2"),
+        ("gfx1201", "v_add_f32 $0, $1, $2 mul:2"),
         ("gfx90a", "v_mfma_f64_4x4x4f64 v[8:9], v[10:11], v[12:13], 0"),
         ("gfx90a", "v_mfma_f32_16x16x1f32 v[16:31], $1, $2, 0"),
         ("gfx1201", "v_wmma_f16_16x16x16_f16 v[8:11], v[12:15], v[16:19], 1.0"),
@@ -257,3 +257,156 @@ def test_a_constant_in_a_product_of_bfloats(card):
     """Triton compiles `x * 0.5` in bf16 to this, with nothing in the upper half of x."""
     (found,) = execute(card, ["v_dot2_bf16_bf16 $0, $1, 0.5, 0"], [[bits(6.0) >> 16] * COUNT, *[[0] * COUNT] * 2])
     assert set(found) == {bits(3.0) >> 16}
+
+
+@pytest.mark.targets(*RDNA)
+def test_a_product_of_bfloats_is_truncated(card):
+    """Triton 3.6 to 3.8 compile `a * b` in bf16 to this. Rounding to nearest would give 1.515625."""
+    a, b = [bits(1.5) >> 16, bits(-1.5) >> 16] * (COUNT // 2), [bits(1.0078125) >> 16] * COUNT
+    (found,) = execute(card, ["v_dot2_bf16_bf16 $0, $1, $2, 0"], [a, b, [0] * COUNT])
+    assert found[:2] == [bits(1.5078125) >> 16, bits(-1.5078125) >> 16]
+
+
+@pytest.mark.targets(*RDNA)
+def test_dot_instructions_give_what_radeons_gave(card):
+    """A, B and C, then the results of a W7900 and of an R9700, from tests/fixtures/float_dot of AMD's rocjitsu."""
+    captures = {
+        "f16": [
+            (0x48004200, 0x44004800, 0xBF800000, 0x425C0001, 0x425C0000),  # -1 + 3·8 + 8·4
+            (0x3C00BC00, 0x3C000000, 0x00000000, 0x3F7FFFFF, 0x3F800000),  # a product of -0 counts
+            (0x00000001, 0x3C008001, 0x00000000, 0xA7880000, 0xA7800000),
+            (0x3C007E01, 0x3C003C00, 0x00000000, 0xFFC00A3D, 0xFFC00A3D),
+        ],
+        "bf16": [
+            (0x00000001, 0x3F804980, 0x00000000, 0x00000000, 0x07000000),  # a denormal factor
+            (0xC395629B, 0xD9633359, 0xDC60025C, 0x5D504185, 0x5D504184),
+        ],
+    }
+    for kind, rows in captures.items():
+        columns = np.resize(rows, (COUNT, 5)).T.tolist()
+        (found,) = execute(card, [f"v_dot2_f32_{kind} $0, $1, $2, $3"], columns[:3])
+        assert found == columns[3 if card.architecture.generation == 11 else 4]
+
+
+@pytest.mark.targets("gfx1201")
+def test_a_dot_product_of_fp8_and_bf8(card):
+    """1.5·2 - 2·4 + 448·1 + 0.5·(-0.5) + 10. The two formats read the same byte differently."""
+    operands = [[word] * COUNT for word in (0x307EC03C, 0xB83C4440, bits(10.0))]
+    assert set(execute(card, ["v_dot4_f32_fp8_bf8 $0, $1, $2, $3"], operands)[0]) == {bits(452.75)}
+
+
+def fields(x, width, is_signed=False):
+    return [signed(x >> n, width) if is_signed else (x >> n) % 2**width for n in range(0, 32, width)]
+
+
+def distance(a, b, width):
+    return sum(abs(x - y) for x, y in zip(fields(a, width), fields(b, width), strict=True))
+
+
+def test_sums_over_fields_and_clamped_borrows(card):
+    def dot(a, b, signs):
+        return sum(x * y for x, y in zip(fields(a, 4, signs[0]), fields(b, 4, signs[1]), strict=True))
+
+    vcc = "vcc" if card.architecture.is_cdna else "vcc_lo"
+    cases = {
+        "v_sad_u8 $0, $1, $2, $3": lambda a, b, c: distance(a, b, 8) + c,
+        "v_sad_hi_u8 $0, $1, $2, $3": lambda a, b, c: (distance(a, b, 8) << 16) + c,
+        "v_sad_u16 $0, $1, $2, $3": lambda a, b, c: distance(a, b, 16) + c,
+        "v_sad_u32 $0, $1, $2, $3 clamp": lambda a, b, c: min(abs(a - b) + c, 2**32 - 1),
+        "v_msad_u8 $0, $1, $2, $3": lambda a, b, c: (
+            c + sum(abs(x - y) for x, y in zip(fields(a, 8), fields(b, 8), strict=True) if y)
+        ),
+        "v_dot8_u32_u4 $0, $1, $2, $3": lambda a, b, c: dot(a, b, (False, False)) + c,
+        "v_dot8_u32_u4 $0, $1, $2, $3 clamp": lambda a, b, c: min(dot(a, b, (False, False)) + c, 2**32 - 1),
+        f"v_subrev_co_u32 $0, {vcc}, $1, $2 clamp": lambda a, b, c: max(b - a, 0),
+    }
+    if card.architecture.is_cdna:
+        cases["v_dot8_i32_i4 $0, $1, $2, $3"] = lambda a, b, c: dot(a, b, (True, True)) + c
+    else:
+        cases["v_dot8_i32_iu4 $0, $1, $2, $3 neg_lo:[0,1,0]"] = lambda a, b, c: dot(a, b, (False, True)) + c
+    check(card, cases, integers())
+
+
+def test_conversions_to_bytes_and_to_fractions_of_one(card):
+    def pair(low, largest):
+        return lambda *x: sum(round(min(max(number(x[n]), low), 1) * largest) % 2**16 << 16 * n for n in (0, 1))
+
+    name = "v_cvt_pknorm" if card.architecture.is_cdna else "v_cvt_pk_norm"
+    cases = {
+        f"{name}_i16_f32 $0, $1, $2": pair(-1, 32767),
+        f"{name}_u16_f32 $0, $1, $2": pair(0, 65535),
+        "v_cvt_pk_u8_f32 $0, $1, 2, $3": lambda a, b, c: c & ~0xFF0000 | round(min(max(number(a), 0), 255)) << 16,
+    }
+    check(card, cases, floats())
+
+
+def test_halves_as_fractions_of_one(one_wave):
+    halves = np.linspace(-1.25, 1.25, 32).astype("f2")
+    text = "v_cvt_norm_i16_f16 v0.l, v32.l\nv_cvt_norm_u16_f16 v0.h, v32.l"
+    found = one_wave("gfx1100", text, {32: halves.view("u2").astype("u4")[:, None]})[:, 0].tolist()
+    assert [signed(each, 16) for each in found] == [round(min(max(x, -1), 1) * 32767) for x in halves.tolist()]
+    assert [each >> 16 for each in found] == [round(min(max(x, 0), 1) * 65535) for x in halves.tolist()]
+
+
+@pytest.mark.targets("gfx1100", "gfx1151")
+def test_a_product_for_lighting_and_an_output_modifier_in_ieee_mode(card):
+    def lighting(a, b, c):
+        a, b, c = map(number, (a, b, c))
+        return 0xFF7FFFFF if b == -math.inf or c <= 0 else bits(a * b) if a and b else 0
+
+    cases = {
+        "v_mullit_f32 $0, $1, $2, $3": lighting,
+        "v_add_f32 $0, $1, 1.0 mul:2": lambda a, b, c: bits(number(a) + 1),
+    }
+    check(card, cases, floats())
+
+
+def test_the_helpers_of_division_at_the_ends_of_the_range(card):
+    """A denominator and a numerator, whether the scaling must be undone, and the scaled numerator."""
+    rows = [
+        (1.0, 2.0**-95, 0, 2.0**-95), (1.0, 2.0**-96, 1, 2.0**-32), (2.0**-96, 1.0, 1, 1.0),
+        (2.0**-100, 2.0**-103, 0, 2.0**-39), (2.0**126, 2.0**40, 0, 2.0**-24), (0.0, 1.0, 1, -math.nan),
+        (1.0, 0.0, 1, -math.nan),
+    ]  # fmt: skip
+    below, above, undone, scaled = np.resize(rows, (COUNT, 4)).T.astype("f4")
+    vcc = "vcc" if card.architecture.is_cdna else "vcc_lo"
+    scale = f"v_div_scale_f32 $0, {vcc}, $2, $1, $2"
+    texts = [scale, f"{scale}\ns_nop 7\nv_cndmask_b32_e64 $0, 0, 1, {vcc}", "v_div_fixup_f32 $0, $3, -1.0, 1.0"]
+    found = execute(card, texts, [below.view("u4"), above.view("u4"), [0x7FC00000] * COUNT])
+    assert found == [scaled.view("u4").tolist(), undone.tolist(), [bits(-math.inf)] * COUNT]
+
+
+def test_quads_of_a_mask(one_wave):
+    text = "s_mov_b32 s8, 0x80010F20\ns_mov_b32 s9, 0x40000000\ns_wqm_b32 s10, s8\ns_quadmask_b64 s[12:13], s[8:9]"
+    found = one_wave("gfx1100", f"{text}\nv_mov_b32 v0, s10\nv_mov_b32 v1, s12", {32: np.zeros((32, 1), "u4")})
+    assert found[0, :2].tolist() == [0xF00F0FF0, 0b1000_0000_1001_0110]
+
+
+def test_a_literal_that_could_have_been_an_inline_constant(one_wave):
+    text = "v_add_nc_u32_e32 v0, lit(0x5), v32\nv_cvt_f32_f64_e32 v1, lit(0x3ff00000)"
+    assert one_wave("gfx1100", text, {32: np.ones((32, 1), "u4")})[0, :2].tolist() == [6, bits(1.0)]
+
+
+def test_two_exchanges_in_lds(one_wave):
+    lane = np.arange(32, dtype="u4")[:, None]
+    text = """ds_store_2addr_stride64_b32 v32, v33, v34 offset1:2
+        ds_storexchg_2addr_stride64_rtn_b32 v[0:1], v32, v35, v36 offset0:2
+        ds_load_2addr_b32 v[2:3], v32 offset1:128
+        s_waitcnt lgkmcnt(0)"""
+    found = one_wave("gfx1100", text, {32: np.hstack([4 * lane, lane + np.arange(100, 500, 100, "u4")])})
+    assert (found[:, :4] == lane + np.array([200, 100, 400, 300])).all()
+
+
+@pytest.mark.targets("gfx1201")
+def test_each_lane_chooses_a_lane_of_its_row_or_of_the_other(card):
+    values, choices = list(range(COUNT)), [n * 7 % 50 for n in range(COUNT)]
+    texts = ["v_permlane16_var_b32 $0, $1, $2", "v_permlanex16_var_b32 $0, $1, $2"]
+    own, other = execute(card, texts, [values, choices, [0] * COUNT])
+    assert own == [n - n % 16 + choices[n] % 16 for n in values]
+    assert other == [n ^ 16 for n in own]
+
+
+@pytest.mark.targets("gfx1201")
+def test_waiting_until_idle_waits_for_a_result(card):
+    text = "ds_swizzle_b32 $0, $1 offset:swizzle(SWAP,1)\ns_wait_idle"
+    assert execute(card, [text], [list(range(COUNT))] * 3) == [[n ^ 1 for n in range(COUNT)]]

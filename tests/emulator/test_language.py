@@ -37,7 +37,7 @@ def product(a_ptr, b_ptr, out_ptr, N: tl.constexpr, K: tl.constexpr, PRECISION: 
 
 @pytest.mark.targets(*AMD_TARGETS)
 @pytest.mark.parametrize("side", [16, 32])
-def test_matrix_products_of_small_integers_are_exact(card, side):
+def test_matrix_products_of_small_integers_are_exact_except_on_rdna3(card, side):
     dtypes = [torch.float16, torch.bfloat16, torch.int8, *FP8.get(card.architecture.fp8, ())]
     for dtype in dtypes + [torch.float32] * card.architecture.is_cdna:
         a, b = torch.randint(-4, 5, (2, side, 128), generator=seeded()).float().unbind()
@@ -46,7 +46,21 @@ def test_matrix_products_of_small_integers_are_exact(card, side):
         operands = a.to(dtype), b.T.contiguous().to(dtype)
         out = card.run(lambda *x: product[(1,)](*x, side, 128, "ieee", num_warps=1), *operands, out)[2]
         assert card.ran("v_" + card.architecture.matrix), dtype
-        assert_same(out.float(), a @ b.T)
+        if card.architecture.generation == 11 and dtype != torch.int8:
+            assert 0 < (out - a @ b.T).abs().max() < 1e-3
+        else:
+            assert_same(out.float(), a @ b.T)
+
+
+@pytest.mark.targets(*(arch for arch in AMD_TARGETS if arch != "gfx950"))
+def test_matrix_products_of_any_numbers_have_the_bits_of_the_published_model(card):
+    """The test is the comparison with a card that is present. Without one, this only bounds the error."""
+    dtypes = [torch.float16, torch.bfloat16, *FP8.get(card.architecture.fp8, ())]
+    for dtype in dtypes + [torch.float32] * card.architecture.is_cdna:
+        a, b = torch.randn(2, 32, 32, generator=seeded()).to(dtype).unbind()
+        out = card.run(lambda *x: product[(1,)](*x, 32, 32, "ieee", num_warps=1), a, b, torch.zeros(32, 32))[2]
+        assert card.launches[-1].matrix_sums == "exact"
+        torch.testing.assert_close(out.double(), a.double() @ b.double(), rtol=0, atol=2e-5)
 
 
 @pytest.mark.targets("gfx942")

@@ -6,37 +6,13 @@ import re
 import numpy as np
 import pytest
 
-from rooflab.emulator.dispatch import Dispatch
-from rooflab.emulator.memory import Memory
-from rooflab.examine import Mode, examine
-from rooflab.hardware import example_gpu
 from rooflab.hardware.architectures import ARCHITECTURES
-from rooflab.isa.assembly import read_assembly
 
 TARGETS = {"cdna3": "gfx942", "rdna3": "gfx1100", "rdna4": "gfx1201"}
 FIRST = np.array([0, 8, 4, 12])  # On RDNA4 in a wave of 64: the first row of each sixteen lanes.
 
 
-def execute(arch, text, registers):
-    """The 16 registers from v0 on, by lane, after one instruction on `registers`: [lane, dword]s by their first."""
-    settings = {"float_denorm_mode_32": 3, **{f"system_sgpr_workgroup_id_{axis}": 0 for axis in "xyz"}}
-    settings["wavefront_size32"] = int(len(registers[32]) == 32)
-    assembly = f'\t.amdgcn_target "{arch}"\nk:\n\ts_nop 0\n\t{text}\n\ts_endpgm\n\t.amdhsa_kernel k\n'
-    assembly += "".join(f"\t.amdhsa_{name} {value}\n" for name, value in settings.items())
-    result = []
-
-    def fill(waves):
-        for first, dwords in registers.items():
-            waves.set_dwords(range(256 + first, 256 + first + dwords.shape[1]), dwords[None, None], None)
-
-    watch = {0: fill, 1: lambda waves: result.append(waves.dwords(range(256, 272))[0, 0])}
-    kernel = read_assembly(assembly)["k"]
-    dispatch = Dispatch((1, 1, 1), (kernel.architecture.wave_size, 1, 1))
-    assert examine(kernel, dispatch, example_gpu(arch), Memory(), mode=Mode(after=watch)).errors == []
-    return result[0]
-
-
-def check(family, name, places):
+def check(one_wave, family, name, places):
     """`places` has the row and the column in each [lane, slot] of A, B and D."""
     integers = "iu8" in name
     random = np.random.default_rng(0)
@@ -46,7 +22,7 @@ def check(family, name, places):
     ]
     count, slots = loaded[0].shape[1], places["D"].shape[2]
     text = f"{name} v[0:{slots - 1}], v[32:{31 + count}], v[48:{47 + count}], 0"
-    found = execute(TARGETS[family], text, {32: loaded[0], 48: loaded[1]})[:, :slots]
+    found = one_wave(TARGETS[family], text, {32: loaded[0], 48: loaded[1]})[:, :slots]
     assert (found.view("i4" if integers else "f4") == (a @ b)[tuple(places["D"])]).all()
 
 
@@ -69,12 +45,12 @@ def check(family, name, places):
         ),
     ],
 )
-def test_the_formulas_of_the_isa_guides(family, name, k, row):
+def test_the_formulas_of_the_isa_guides(one_wave, family, name, k, row):
     lanes, (side, depth) = ARCHITECTURES[TARGETS[family]].wave_size, map(int, re.search(r"x(\d+)x(\d+)", name).groups())
     lane, slot = np.indices((lanes, depth if family == "rdna3" else side * depth // lanes))
     d_lane, register = np.indices((lanes, side * side // lanes))
     a = np.array([lane % side, k(lane // side, slot)])
-    check(family, name, {"A": a, "B": a[::-1], "D": np.array([row(d_lane // side, register), d_lane % side])})
+    check(one_wave, family, name, {"A": a, "B": a[::-1], "D": np.array([row(d_lane // side, register), d_lane % side])})
 
 
 @pytest.mark.parametrize(
@@ -90,14 +66,14 @@ def test_the_formulas_of_the_isa_guides(family, name, k, row):
         ),
     ],
 )
-def test_waves_of_64_on_rdna(family, name, k, row):
+def test_waves_of_64_on_rdna(one_wave, family, name, k, row):
     """As AMD's matrix instruction calculator prints them."""
     (lane, slot), (d_lane, register) = np.indices((64, 16 if family == "rdna3" else 4)), np.indices((64, 4))
     a = np.array([lane % 16, k(lane // 16, slot)])
-    check(family, name, {"A": a, "B": a[::-1], "D": np.array([row(d_lane // 16, register), d_lane % 16])})
+    check(one_wave, family, name, {"A": a, "B": a[::-1], "D": np.array([row(d_lane // 16, register), d_lane % 16])})
 
 
-def test_the_calculators_own_tables(samples):
+def test_the_calculators_own_tables(one_wave, samples):
     tables = sorted((samples / "layouts").glob("*-A.csv"))
     assert tables
     for table in tables:
@@ -109,4 +85,4 @@ def test_the_calculators_own_tables(samples):
             places[operand] = np.array([[re.findall(r"\d+", cell) for cell in row[1:]] for row in rows], int).transpose(
                 2, 0, 1
             )
-        check(family, name, places)
+        check(one_wave, family, name, places)

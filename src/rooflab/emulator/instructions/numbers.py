@@ -138,7 +138,7 @@ def divide_fma(a: Array, b: Array, c: Array, undo: Array) -> Array:
 
 
 def divide_fixup(quotient: Array, denominator: Array, numerator: Array) -> Array:
-    """The signed quotient, or IEEE's answer where an operand is zero, infinite or NaN. A NaN quotient has overflowed."""
+    """The signed quotient, or IEEE's answer for a zero, infinite or NaN operand. A NaN quotient has overflowed."""
     plain = numerator / denominator
     size = np.where(np.isnan(quotient), np.inf, quotient)
     if plain.all() and np.isfinite(plain).all():
