@@ -12,6 +12,7 @@ from rooflab.checks.narrow_loads import weigh_loads
 from rooflab.checks.rules import REFUSALS, Finding, is_accepted, worst_first
 from rooflab.checks.sanitizer import Execution, Sanitizer
 from rooflab.checks.static import static_faults
+from rooflab.checks.uninitialized import Uninitialized
 from rooflab.dry.length import length_of
 from rooflab.dry.limit import Limit
 from rooflab.dry.matrix_sums import MatrixSums, choose_sums
@@ -148,7 +149,7 @@ def _emulate(setup: Setup, front_end: FrontEnd, mode: Mode) -> Execution:
     machine.before, machine.after = dict(mode.before), dict(mode.after)
     sums = choose_sums(machine, front_end, mode.matrix_sums)
     sanitizer = Sanitizer(machine, front_end)
-    observers = [*sanitizer.all_checks(), *mode.observers]
+    observers = [*sanitizer.all_checks(), Uninitialized(sanitizer.reporter), *mode.observers]
     if mode.limited:
         observers.append(Limit(sanitizer.reporter, functools.partial(length_of, machine, front_end)))
     return replace(sanitizer.execution(scheduler.run(machine, observers, mode.progress)), matrix_sums=sums)

@@ -168,3 +168,41 @@ KERNEL marks(int* out, const int* marks) {
     for (int k = 0; k < marks[0]; ++k) count += seen[k];
     out[X] = count;
 }
+
+KERNEL block_sum(const int* x, int* total, int n, int zeroes) {
+    SHARED int part[128];
+    if (X < n) part[X] = x[X];
+    else if (zeroes) part[X] = 0;
+    BARRIER;
+    for (int half = 64; half > 0; half /= 2) {
+        if (X < half) part[X] += part[X + half];  // tree
+        BARRIER;
+    }
+    if (X == 0) *total = part[0];
+}
+
+KERNEL stack_array(const int* x, int* out, int n, int as_index) {
+    int local[64];
+    for (int i = 0; i < n; ++i) local[i] = x[i];
+    int value = local[x[X] & 63];  // stack read
+    out[X] = as_index ? x[value & 63] : value + 1;
+}
+
+KERNEL flagged(int* out, int writers) {
+    SHARED short flags[64];
+    if (X < writers) flags[X] = 7;
+    BARRIER;
+    if (flags[63 - X] == 7) out[X] = 1;  // flag read
+}
+
+struct Padded { char tag; int value; };
+
+KERNEL padded(const int* x, int* out) {
+    SHARED Padded first[64], second[64];
+    first[X].tag = x[X];
+    first[X].value = x[X];
+    BARRIER;
+    __builtin_memcpy(&second[X], &first[63 - X], sizeof(Padded));
+    BARRIER;
+    out[X] = x[second[63 - X].tag] + second[63 - X].value;
+}

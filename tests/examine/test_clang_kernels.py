@@ -51,6 +51,7 @@ class Card:
     def run(self, name, grid, block, *arguments, lds_bytes=0, lines=True, dry=False):
         """Arrays are passed as pointers, and changed in place. Numbers are passed as `int`."""
         memory, packed, pointers = Memory(), b"", []
+        self.memory = memory
         for number, each in enumerate(arguments):
             if isinstance(each, np.ndarray):
                 address = memory.allocate(each.nbytes, None if dry else each.reshape(-1).view(np.uint8)).address
@@ -92,6 +93,42 @@ def test_static_and_dynamic_lds_add_up(card):
     short = errors(card.run("reverse", (1,), (128,), data, 1, lds_bytes=256))
     assert "768 bytes of LDS" in short["out-of-bounds"].message
     assert "lds-overflow" in errors(card.run("reverse", (1,), (128,), data, 1, lds_bytes=card_lds(card) - 256))
+
+
+def stored_from_unwritten(card):
+    """What the last launch first read, and on which line, for all that it stored from unwritten bits."""
+    marks = [each.marks for each in card.memory.slots.values() if each.marks.bits is not None]
+    origins = {card.memory.origins[number] for each in marks for number in each.origins[each.bits != 0].tolist()}
+    return {(each.what, each.kernel.source(each.place).partition("// ")[2]) for each in origins}
+
+
+@pytest.mark.parametrize(("zeroes", "expected"), [(0, {("LDS", "tree")}), (1, set())])
+def test_a_sum_of_unwritten_lds_stays_marked(card, zeroes, expected):
+    result = card.run("block_sum", (1,), (128,), np.arange(100, dtype=np.int32), np.zeros(1, np.int32), 100, zeroes)
+    assert not result.errors and stored_from_unwritten(card) == expected
+
+
+@pytest.mark.parametrize("written", [40, 64])
+def test_the_unwritten_part_of_a_stack_array(card, written):
+    x, out, is_wrong = np.arange(64, dtype=np.int32), np.zeros(64, np.int32), written < 64
+    assert not card.run("stack_array", (1,), (64,), x, out, written, 0).errors
+    assert stored_from_unwritten(card) == ({("scratch memory", "stack read")} if is_wrong else set())
+    found = card.run("stack_array", (1,), (64,), x, out, written, 1).errors
+    assert ["stack read" in each.source and "decides an address" in each.message for each in found] == [True] * is_wrong
+    assert not card.run("stack_array", (1,), (40,), x, out, written, 1).errors
+
+
+@pytest.mark.parametrize("dry", [False, True])
+@pytest.mark.parametrize("writers", [63, 64])
+def test_unwritten_lds_decides_a_branch(card, writers, dry):
+    found = card.run("flagged", (1,), (64,), np.zeros(64, np.int32), writers, dry=dry).errors
+    expected = [("uninitialized", True)] * (writers < 64 and not dry)
+    assert [(each.rule, "flag read" in each.source) for each in found] == expected
+
+
+def test_a_structs_padding_may_be_copied(card):
+    result = card.run("padded", (1,), (64,), np.arange(64, dtype=np.int32), np.zeros(64, np.int32))
+    assert not result.errors and not stored_from_unwritten(card)
 
 
 def card_lds(card):

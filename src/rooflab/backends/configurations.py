@@ -30,12 +30,12 @@ class _Reference:
 
     def __init__(self, backend: Backend, tensors: dict[str, torch.Tensor], call: Call, binary: Any, launch: Launch):
         self.backend, self.tensors, self.call, self.binary, self.launch = backend, tensors, call, binary, launch
-        self.before = self.after = Contents(tensors)
+        self.before = self.after = Contents(tensors, backend.memory)
 
     @functools.cached_property
     def sensitivity(self) -> dict[str, torch.Tensor]:
         """How far each element moves per unit of relative noise on the inputs: the size of the terms behind it."""
-        now, generator = Contents(self.tensors), torch.Generator().manual_seed(0)
+        now, generator = Contents(self.tensors, self.backend.memory), torch.Generator().manual_seed(0)
         moves = {name: torch.zeros(len(tensor), dtype=torch.float64) for name, tensor in self.tensors.items()}
         floats = [name for name, each in self.tensors.items() if each.is_floating_point() and each.element_size() > 1]
         for _ in range(_NUDGES):
@@ -88,7 +88,7 @@ class ComparedTuning(Tuning):
         self._backend, self._again = backend, again
         with unseen():
             self._tensors = reachable(arguments, backend.memory)
-            self._untouched = Contents(self._tensors)
+            self._untouched = Contents(self._tensors, self._backend.memory)
         self._reference: _Reference | None = None
         self._left: Contents | None = None  # By the first timing run and its hooks.
         self._disputes, self._side_effects = list[Dispute](), list[Dispute]()
@@ -114,7 +114,7 @@ class ComparedTuning(Tuning):
                 if self._left:
                     self._left.restore()
                 elif self._reference:
-                    self._left = Contents(self._tensors)
+                    self._left = Contents(self._tensors, self._backend.memory)
         return True
 
     def run(self, call: Call, binary: Any, launch: Launch, execute: Callable[[], Launch]) -> Launch | None:
@@ -123,7 +123,7 @@ class ComparedTuning(Tuning):
             if self._reference is None:
                 reference = _Reference(self._backend, self._tensors, call, binary, launch)
                 done = execute()
-                reference.after, self._reference = Contents(self._tensors), reference
+                reference.after, self._reference = Contents(self._tensors, self._backend.memory), reference
             elif (done := execute()).counters or is_empty(done):
                 dispute = self._compare(self._reference, call, binary, launch, done)
                 if dispute:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rooflab.emulator.marks import Marks
 from rooflab.frontends.torch.addresses import TensorMemory
 from rooflab.frontends.triton.call import named_tensors
 
@@ -32,10 +33,12 @@ def reachable(arguments: dict[str, Any], memory: TensorMemory) -> dict[str, torc
 
 
 class Contents:
-    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
-        self._tensors = tensors
+    def __init__(self, tensors: dict[str, torch.Tensor], memory: TensorMemory) -> None:
+        self._tensors, self._memory = tensors, memory
+        self.marks = {name: Marks().assign(memory.marks(each.untyped_storage())) for name, each in tensors.items()}
         self.held = {name: tensor.clone() for name, tensor in tensors.items()}
 
     def restore(self) -> None:
         for name, tensor in self._tensors.items():
             tensor.view(torch.uint8).copy_(self.held[name].view(torch.uint8))
+            self._memory.marks(tensor.untyped_storage()).assign(self.marks[name])

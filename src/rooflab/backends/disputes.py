@@ -190,8 +190,8 @@ class Disputes(Watcher):
         else:
             with unseen():
                 tensors = reachable(call.values, self._backend.memory)
-                before, done = Contents(tensors), execute()
-                after = Contents(tensors)
+                before, done = Contents(tensors, self._backend.memory), execute()
+                after = Contents(tensors, self._backend.memory)
                 for dispute in list(self._open):
                     self._repeat(dispute, call, binary, launch, tensors, before, after)
                 after.restore()
@@ -214,6 +214,7 @@ class Disputes(Watcher):
         for tensor in tensors.values():
             if alternative := dispute.alternatives.get(tensor.untyped_storage()):
                 tensor.copy_(alternative.values.view(tensor.dtype))
+                self._backend.memory.marks(tensor.untyped_storage()).clear()  # It may have written other parts.
         if is_own:  # On a card the other configuration would make this call too.
             constants = {name: dispute.call.values[name] for name in dispute.call.constexprs}
             call, binary, launch = replace(dispute.call, values=call.values | constants), dispute.binary, dispute.launch

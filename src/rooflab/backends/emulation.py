@@ -36,13 +36,15 @@ class Emulation(Backend):
     def __init__(self, gpu: Gpu, tell: Tell, settings: Settings) -> None:
         from rooflab.backends.disputes import Disputes
         from rooflab.backends.stream_races import StreamRaces
+        from rooflab.backends.unwritten import Unwritten
         from rooflab.frontends.torch.values import RealTensors
 
         check_emulated(gpu)
         super().__init__(gpu, tell, settings)
         self.disputes, self._stream_races = Disputes(self), StreamRaces(self.memory, self.keep)
         self.streams = self._stream_races.streams
-        self.tensors = RealTensors(self, self.memory.address, self.disputes)
+        self.unwritten = Unwritten(self, self.disputes)
+        self.tensors = RealTensors(self, self.memory.address, self.unwritten)
         self.timing: ComparedTuning | None = None
         self._compiles_ahead = False
 
@@ -123,6 +125,7 @@ class Emulation(Backend):
 
     def _end(self, call: Call, launch: Launch) -> None:
         """Keep the record, and raise if the launch did not reach its end."""
+        self.unwritten.launched(launch)
         fatal = next((each for each in launch.errors if each.rule in ("deadlock", "device-assert")), None)
         error = fatal and RuntimeError(f"{call.name}: {fatal.rule}: {fatal.message}")
         only_asserts = all(each.rule == "device-assert" for each in launch.errors)
@@ -139,6 +142,7 @@ class Emulation(Backend):
         with self.lock:
             super().settle(error)
             self.disputes.settle(results, arguments)
+            self.unwritten.settle(results, arguments)
 
 
 @contextlib.contextmanager

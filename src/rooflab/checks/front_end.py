@@ -30,6 +30,7 @@ _FIXES = {
     "race in LDS": "put a barrier between the two, or let only one wave write",
     "missing-wait": "in assembly, add the wait; otherwise the compiler is at fault, so try another version",
     "deadlock": "release every lock that is taken, and wait only for workgroups with lower ids, which have started",
+    "uninitialized": "write it before it is read, or keep the read to the part that was written",
     "device-assert": "correct the inputs or the assertion",
     "unsupported-instruction": "report the instruction to rooflab's maintainers",
     "bank-conflicts": "pad or swizzle the layout in LDS",

@@ -19,6 +19,7 @@ RULES = {
     "offset-overflow": ("error", "porting.md#the-numbers-are-wrong"),
     "race": ("error", "porting.md#the-numbers-are-wrong"),
     "missing-wait": ("error", "porting.md#the-numbers-are-wrong"),
+    "uninitialized": ("error", "porting.md#the-numbers-are-wrong"),
     "lane-mask": ("error", "{family}.md#execution-model"),
     "fp8-range": ("error", "{family}.md#fp8"),
     "deadlock": ("error", "{family}.md#execution-model"),

@@ -1,10 +1,11 @@
 """The card's address space. Allocations lie far apart, so that no overrun of one lands in another."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from rooflab.emulator.marks import Marks, Origins
 from rooflab.errors import RooflabError
 
 SLOT_BITS = 34
@@ -28,6 +29,7 @@ class Allocation:
     """`data` is None where a dry run does not know it. What the runtime provides has no `slots`.
 
     `exact_sums` is how the first launch with matrix instructions that was given it added.
+    It counts as written, until a front end sets its `marks`.
     """
 
     address: int
@@ -35,6 +37,7 @@ class Allocation:
     data: np.ndarray | None
     slots: range = range(0)
     exact_sums: bool | None = None
+    marks: Marks = field(default_factory=Marks)
 
 
 class Memory:
@@ -42,6 +45,7 @@ class Memory:
 
     def __init__(self) -> None:
         self.slots: dict[int, Allocation] = {}
+        self.origins = Origins()
         self._freed: dict[int, range] = {}  # by slot: the addresses of the last allocation that was freed there
         self._next = _FIRST_SLOT
 

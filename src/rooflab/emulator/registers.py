@@ -4,9 +4,10 @@ A register is a uint32 array that broadcasts to [workgroup, wave, lane], so a va
 workgroup, wave or lane is computed once. Arrays are never changed in place: they can be shared, and cached by identity.
 """
 
+import copy
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +18,7 @@ VGPR, AGPR, SCRATCH = 256, 512, 1024
 # values that were loaded ahead are right again after a skip. LOST + k has the bits by which register k has overflowed.
 STALE, LOST = 131, 2**24
 ALL_BITS = 0xFFFFFFFF
+AnyWaves = TypeVar("AnyWaves", bound="WaveRegisters")
 
 
 def uniform(value: Any, dtype: Any = np.uint32) -> np.ndarray:
@@ -144,6 +146,12 @@ class WaveRegisters:
                 self.registers[key] = self.registers.inherited[key] = self._inherit(key)
             ancestor = ancestor.parent
         return dict(self.registers)
+
+    def with_registers(self: AnyWaves, value_of: Callable[[int], np.ndarray]) -> AnyWaves:
+        """A copy on which an instruction can be tried. Its registers start with these values."""
+        other = copy.copy(self)
+        other.registers, other._packs = RegisterFile(value_of), {}
+        return other
 
     def forget(self) -> None:
         """Frees the registers of waves that have ended."""

@@ -39,7 +39,7 @@ def update(waves: Waves, access: Access, atomic: Atomic, operands: list[np.ndarr
     return atomic.apply(lds.data, positions, access.active, operands, access.coherent, waves.machine.lane_order)[0]
 
 
-def _transposed(dwords: np.ndarray, bits: int) -> np.ndarray:
+def transposed(dwords: np.ndarray, bits: int) -> np.ndarray:
     """Transposes within each sixteen lanes: their elements form rows of sixteen, and each lane gets one column."""
     if bits >= 8:
         each = np.ascontiguousarray(dwords).view(f"u{bits // 8}")[..., None]
@@ -80,7 +80,7 @@ def decode(d: Decoder) -> None:
                 access = announce(waves, Access(index, "read", None, addresses, waves.active, each.size))
                 dwords, unknown = lds.read(waves.groups, access)
                 if transposes and dwords is not None:
-                    dwords = None if unknown.any() else _transposed(dwords, transposes)
+                    dwords = None if unknown.any() else transposed(dwords, transposes)
                 each.give(waves, dwords, unknown)
             else:
                 data = None if dry and each.is_unknown(waves) else each.take(waves)

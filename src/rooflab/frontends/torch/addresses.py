@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rooflab.emulator.marks import Marks
 from rooflab.emulator.memory import SLOT_BITS, Allocation, Memory
 
 
@@ -26,6 +27,18 @@ class TensorMemory:
         self._owners: weakref.WeakKeyDictionary[Allocation, tuple[weakref.ref, torch.dtype]] = (
             weakref.WeakKeyDictionary()
         )
+        self._marks: weakref.WeakKeyDictionary[Any, Marks] = weakref.WeakKeyDictionary()
+
+    def marks(self, storage: Any) -> Marks:
+        """What nothing has written in it. A storage that has been resized out of sight counts as written."""
+        if (marks := self._marks.get(storage)) is None:
+            marks = self._marks[storage] = Marks()
+        if marks.bits is not None and len(marks.bits) != storage.nbytes():
+            marks.clear()
+        return marks
+
+    def has_marks(self, storage: Any) -> bool:
+        return storage is not None and storage in self._marks and self.marks(storage).bits is not None
 
     def allocation(self, storage: Any) -> Allocation:
         extent = storage.data_ptr(), storage.nbytes()
@@ -34,6 +47,7 @@ class TensorMemory:
             if known:
                 known[2]()  # It was resized.
             allocation = self.memory.allocate(storage.nbytes(), None if self.dry else bytes_of(storage))
+            allocation.marks = self.marks(storage)
             known = self._places[storage] = extent, allocation, weakref.finalize(storage, self.memory.free, allocation)
         return known[1]
 

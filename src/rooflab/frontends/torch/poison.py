@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,13 +27,20 @@ def _fill(tensor: torch.Tensor, held: int) -> None:
             unwritten.view(torch.uint8).fill_(255)
 
 
-def call_and_poison(func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Call the torch function `func`, and poison any memory that it allocates without initialising."""
+def call_and_poison(
+    func: Any, name: str, args: tuple, kwargs: dict[str, Any], notify: Callable[[torch.Tensor, int], None] | None = None
+) -> Any:
+    """Call the torch function `func`, and poison any memory that it allocates without initialising.
+
+    `notify` gets such a tensor, and how many bytes at the start of its storage keep their values.
+    """
     held = args[0].untyped_storage().nbytes() if name in _RESIZING else 0
     result = func(*args, **kwargs)
     takes_size = name == "new" and all(type(each) in (int, torch.Size) for each in args[1:])
     if (name in EMPTY or name in _RESIZING or takes_size) and result.layout == torch.strided:
         _fill(result, held)
+        if notify:
+            notify(result, held)
     return result
 
 

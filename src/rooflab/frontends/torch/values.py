@@ -54,6 +54,12 @@ class Watcher:
     def read(self, tensor: torch.Tensor) -> None:
         """Its values go to Python or numpy."""
 
+    def printed(self, tensor: torch.Tensor) -> None:
+        """Its values are turned into text."""
+
+    def allocated(self, tensor: torch.Tensor, held: int) -> None:
+        """Nothing has written its storage, but for the first `held` bytes."""
+
 
 class RealTensors(GpuTensors):
     underneath = CPU
@@ -97,6 +103,8 @@ class RealTensors(GpuTensors):
             self._check_size(size_of(func, args, kwargs))
         if name in ("numpy", "__array__", "tolist", "__reduce_ex__", "__dlpack__"):
             self._watcher.read(args[0])
+        elif name == "__repr__":
+            self._watcher.printed(args[0])
         # The user's own kernel for an operator must get the tensors as they are.
         parts = ("nll_loss", "log_softmax") if name == "cross_entropy" else (name,) * (name in (*_SUMS, "histc"))
         if any(part in operator for operator in self.registered.overrides for part in parts):
@@ -113,4 +121,4 @@ class RealTensors(GpuTensors):
         if name == "scaled_dot_product_attention" and on_gpu:  # The script may have chosen a backend of the GPU's.
             with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
                 return func(*args, **kwargs)
-        return call_and_poison(func, name, args, kwargs)
+        return call_and_poison(func, name, args, kwargs, self._watcher.allocated if on_gpu else None)

@@ -15,7 +15,7 @@ from rooflab.frontends.triton.compiled import Compiled
 from rooflab.isa.kernel import Kernel
 from rooflab.isa.places import Place
 
-_FIXES = {
+FIXES = {
     "out-of-bounds": "mask the access, or correct its offsets; "
     "a mask must cover every axis that the block can overhang",
     "offset-overflow": "cast the index with `.to(tl.int64)` before it is multiplied by a stride or a size",
@@ -32,6 +32,8 @@ _FIXES = {
     "missing-wait": "in inline assembly or Gluon, add the wait; "
     "otherwise the compiler is at fault, so try another Triton",
     "deadlock": "release every lock that is taken, and wait only for programs that have started: those with lower ids",
+    "uninitialized": "write it first, as `torch.zeros` or `torch.full` does for a tensor, "
+    "or mask the load to the part that was written",
     "bank-conflicts": "try other block sizes or another `num_warps`; in Gluon, pad or swizzle the shared layout",
     "uncoalesced": "let the block's last axis run along the tensor's contiguous one, or lay the tensor out that way",
     "small-grid": "use smaller tiles, split the reduction among programs, or batch more work into the launch",
@@ -60,7 +62,7 @@ class TritonFrontEnd(FrontEnd):
             ir.named(compiled.operations, "tt.load", "tt.descriptor_load"),
         )
         fewer = f"lower num_stages from {stages}, or " if stages > 1 and any(each.in_loop for each in loads) else ""
-        self.fixes = MappingProxyType({**FrontEnd.fixes, **_FIXES, "lds-overflow": f"{fewer}halve a tile's side"})
+        self.fixes = MappingProxyType({**FrontEnd.fixes, **FIXES, "lds-overflow": f"{fewer}halve a tile's side"})
         self.when_too_large = "it compiles, but the launch fails with OutOfResources"
         if compiled.autotuned:
             self.when_too_large = (
