@@ -76,7 +76,7 @@ class FrontEnd:
 
     # These rules need the compiler's IR, so a front end runs them in `faults` or not at all.
     rules_not_run: tuple[str, ...] = (
-        "fp32-dot", "no-matrix-core", "fp8-flavour", "fp8-range", "atomic-loop", "atomic-fences",
+        "fp32-dot", "no-matrix-core", "fp8-flavour", "fp8-range", "atomic-loop", "atomic-fences", "missing-other",
     )  # fmt: skip
     # LLVM's occupancy rules changed after the release that Triton 3.8 has. None stands for the newer ones.
     triton: str | None = None

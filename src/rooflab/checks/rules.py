@@ -29,6 +29,7 @@ RULES = {
     "regression": ("warning", "playbook.md#without-the-card"),
     "tuning-side-effect": ("warning", "porting.md#the-numbers-are-wrong"),
     "outside-view": ("warning", "porting.md#the-numbers-are-wrong"),
+    "missing-other": ("warning", "porting.md#the-numbers-are-wrong"),
     "fp32-dot": ("warning", "{family}.md#matrix-cores"),
     "no-matrix-core": ("warning", "{family}.md#matrix-cores"),
     "fp8-flavour": ("warning", "{family}.md#fp8"),

@@ -12,6 +12,7 @@ from rooflab.checks.front_end import FrontEnd, Load
 from rooflab.checks.rules import Fault
 from rooflab.frontends.triton import ir, line_rules
 from rooflab.frontends.triton.compiled import Compiled
+from rooflab.frontends.triton.masked_loads import missing_others
 from rooflab.isa.kernel import Kernel
 from rooflab.isa.places import Place
 
@@ -76,6 +77,7 @@ class TritonFrontEnd(FrontEnd):
                 *line_rules.dots(compiled, figures.matrix_instructions),
                 *line_rules.fp8_ranges(compiled),
                 *line_rules.atomics(compiled),
+                *missing_others(compiled.operations),
             ]
         return iter(self._faults)
 
