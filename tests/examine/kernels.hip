@@ -206,3 +206,11 @@ KERNEL padded(const int* x, int* out) {
     BARRIER;
     out[X] = x[second[63 - X].tag] + second[63 - X].value;
 }
+
+KERNEL through_pointer(int* out, int in_lds, int writes) {
+    SHARED int shared[64];
+    int own;
+    int* where = X % 2 == in_lds ? shared + X : &own;
+    if (X || writes) exchange(where, 5);
+    out[X] = exchange(where, 6) + 1;
+}

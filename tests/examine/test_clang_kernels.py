@@ -126,6 +126,13 @@ def test_unwritten_lds_decides_a_branch(card, writers, dry):
     assert [(each.rule, "flag read" in each.source) for each in found] == expected
 
 
+@pytest.mark.parametrize(("in_lds", "what"), [(0, "LDS"), (1, "scratch memory")])
+@pytest.mark.parametrize("writes", [0, 1])
+def test_unwritten_memory_behind_a_generic_pointer(card, in_lds, what, writes):
+    assert not card.run("through_pointer", (1,), (64,), np.zeros(64, np.int32), in_lds, writes).errors
+    assert stored_from_unwritten(card) == (set() if writes else {(what, "")})
+
+
 def test_a_structs_padding_may_be_copied(card):
     result = card.run("padded", (1,), (64,), np.arange(64, dtype=np.int32), np.zeros(64, np.int32))
     assert not result.errors and not stored_from_unwritten(card)

@@ -184,7 +184,7 @@ class RegisterMarks:
         assert step.run
         address = [waves.registers[key] for key in step.address]
         if step.decoded.bits < 32 or any(each.size > 1 for each in address):
-            self._access_any_scratch(waves, step, stored)
+            self.access_any_scratch(waves, step, stored, waves.active)
             return
         # A spill: every lane moves whole dwords at one address.
         memo, identity = waves.machine.code.memo, ("scratch", step.index, *(each.item() for each in address))
@@ -199,8 +199,11 @@ class RegisterMarks:
             for source, target in zip(sources, targets, strict=True):
                 self.write(waves, target, self.read(waves, step.index, source, waves.active) or CLEAN, waves.active)
 
-    def _access_any_scratch(self, waves: Waves, step: Step, stored: list[Bits]) -> None:
-        """It only moves bits, so on a copy with the marked ones flipped, those that it moves from them differ."""
+    def access_any_scratch(self, waves: Waves, step: Step, stored: list[Bits], active: np.ndarray | None) -> None:
+        """Executes an access whose `active` lanes reach scratch. What it loads in other lanes is left to the caller.
+
+        It only moves bits, so on a copy with the marked ones flipped, those that it moves from them differ.
+        """
         assert step.run
 
         def flipped(key: int) -> np.ndarray:
@@ -209,10 +212,11 @@ class RegisterMarks:
             return waves.registers[key] if bits is KNOWN else waves.registers[key] ^ bits
 
         other = self._copy(waves, flipped)
+        other.active = active
         step.run(other)
         file = other.registers
         sources = [(key, ALL_BITS) for key in file.inherited if key >= SCRATCH] if step.writes else stored
-        found = [marks.origins for each in sources if (marks := self.read(waves, step.index, each, waves.active))]
+        found = [marks.origins for each in sources if (marks := self.read(waves, step.index, each, active))]
         step.run(waves)
         for key in [key for key, value in file.items() if value is not file.inherited.get(key)]:
             self.declare([key])

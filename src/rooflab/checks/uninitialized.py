@@ -20,6 +20,7 @@ from rooflab.emulator.accesses import Access
 from rooflab.emulator.code import Action, Bits, Block, Code, Step
 from rooflab.emulator.dataflow import Dataflow, restores_exec, writes_exec
 from rooflab.emulator.instructions.lds import transposed
+from rooflab.emulator.instructions.operands import APERTURES
 from rooflab.emulator.machine import Batch, Observer, Waves
 from rooflab.emulator.marks import COMPUTED, Origin
 from rooflab.emulator.registers import ALL_BITS, EXEC, VGPR
@@ -220,16 +221,22 @@ class Uninitialized(Observer):
             return
         self._global.clear()
         self._lds.clear()
-        step.run(waves)
+        if (private := self._private_lanes(waves, step)) is None:
+            step.run(waves)
+        else:
+            registers.access_any_scratch(waves, step, operands, private)
+            active = ~private if active is None else active & ~private
         if step.unit == "lds":
             parts = [
                 self._in_lds(waves, step, notes, access, _stored(registers, waves, step, sources))
                 for access, sources in zip(self._lds, _split(operands, len(self._lds)), strict=True)
             ]
         else:
-            parts = [self._in_global_memory(step, _stored(registers, waves, step, operands))]
-            for access in self._lds:
-                self._in_lds(waves, step, notes, access, parts[0])
+            stored = _stored(registers, waves, step, operands)
+            parts = [self._in_global_memory(step, stored)]
+            for access in self._lds:  # A load into LDS, or the lanes of a flat instruction that point there.
+                found = self._in_lds(waves, step, notes, access, parts[0] if step.writes_lds else stored)
+                parts = [_joined(parts[0], found)]
         if any(parts) or not registers.marked.isdisjoint(key for key, _ in step.writes):
             for loaded, targets in zip(parts, _split(step.writes, len(parts)), strict=True):
                 for target, marks in zip(targets, _in_registers(step, loaded, targets), strict=False):
@@ -241,6 +248,14 @@ class Uninitialized(Observer):
             return bool(waves.registers[step.address[3]].flat[0] == SCRATCH_DESCRIPTOR)
         return step.name.startswith("scratch")
 
+    def _private_lanes(self, waves: Waves, step: Step) -> np.ndarray | None:
+        """The lanes of a flat instruction that point to scratch, if any do."""
+        if not (self._code.has_generic_pointers and step.name.startswith("flat")):
+            return None
+        lanes = waves.by_lane(waves.registers[step.address[1]] == APERTURES["src_private_base"] >> 32)
+        lanes = lanes if waves.active is None else lanes & waves.active
+        return lanes if lanes.any() else None
+
     def _in_global_memory(self, step: Step, stored: Marked | None) -> Marked | None:
         loaded = None
         for access in self._global:
@@ -248,7 +263,7 @@ class Uninitialized(Observer):
                 reached := global_bytes(access)
             ):
                 found = self._transfer(step, access, reached, stored, functools.partial(self._first_read, access))
-                loaded = Marked(*map(np.maximum, loaded, found)) if loaded and found else loaded or found
+                loaded = _joined(loaded, found)
         return loaded
 
     def _first_read(self, access: Access) -> int:
@@ -281,6 +296,11 @@ class Uninitialized(Observer):
         if access.kind == "atomic":
             reached.update(step.name, found, stored)
         return found
+
+
+def _joined(first: Marked | None, second: Marked | None) -> Marked | None:
+    """What different lanes have loaded."""
+    return Marked(*map(np.maximum, first, second)) if first and second else first or second
 
 
 def _split(registers: list[Bits], count: int) -> list[list[Bits]]:
