@@ -263,6 +263,8 @@ class Uninitialized(Observer):
                 reached := global_bytes(access)
             ):
                 found = self._transfer(step, access, reached, stored, functools.partial(self._first_read, access))
+                if found and (cut := step.decoded.bits // 32 - found.bits.shape[3]) > 0:  # A buffer ends within it.
+                    found = Marked(*(np.pad(each, [(0, 0)] * 3 + [(0, cut)]) for each in found))
                 loaded = _joined(loaded, found)
         return loaded
 
