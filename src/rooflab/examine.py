@@ -35,7 +35,7 @@ Self = TypeVar("Self", bound="Result")
 
 @dataclass(frozen=True)
 class Mode:
-    """How a launch is run: `dry`, or with every value. The other fields are for the latter.
+    """How a launch is run: `dry`, or with every value. A dry run heeds only `observers` of the other fields.
 
     Unless it is `limited`, it may take any time. `before` and `after` are called around single instructions.
     `seed` chooses the order of workgroups and of an atomic's lanes. `observers` watch it beside the checks.
@@ -118,7 +118,7 @@ def examine(
         held = residency(kernel, figures, waves, front_end.triton)
         resident = held.workgroups if held else 1
         setup = Setup.of(code_of(kernel), memory, dispatch, target.multiprocessors * resident)
-        execution = dry_run(setup, front_end) if mode.dry else _emulate(setup, front_end, mode)
+        execution = dry_run(setup, front_end, mode.observers) if mode.dry else _emulate(setup, front_end, mode)
         observed, faults = _observed(execution), execution.findings.faults
         if not execution.stopped:
             loaded = {index: each.read_bytes for index, each in execution.trace.usage.items()}

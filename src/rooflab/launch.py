@@ -26,11 +26,16 @@ class Request:
     line: int
     config: dict[str, Any]
     grid: tuple[int, ...] | None
-    triton: str
+    triton: str | None
     arguments: dict[str, Any] = field(default_factory=dict)
     autotune: dict[str, Any] | None = None
     error: str | None = None
     has_work: bool = False
+    compiler: str = "Triton"
+
+    @property
+    def made_by(self) -> str:
+        return f"{self.compiler} {self.triton}" if self.triton else self.compiler
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -171,7 +171,7 @@ def test_stopping_early_keeps_the_launches_and_is_incomplete(copied):
 
 def test_launching_nothing_is_incomplete():
     report = rooflab.inspect(torch.relu, EVEN, gpu="mi300x")
-    assert report.outcome == "incomplete" and "relu launched no Triton kernel; only" in repr(report)
+    assert report.outcome == "incomplete" and "relu launched no kernel; only" in repr(report)
     assert "ZeroDivisionError" in rooflab.inspect(lambda: 1 / 0, gpu="mi300x").stopped
 
 

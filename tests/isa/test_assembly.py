@@ -99,7 +99,7 @@ def test_ptx_has_its_loops_too():
 
 def test_the_descriptor_the_arguments_and_constant_data_are_read():
     assert (KERNEL.name, KERNEL.arch, KERNEL.descriptor) == ("kernel", "gfx942", {"next_free_vgpr": 2})
-    assert KERNEL.metadata == {"agpr_count": 0, "vgpr_count": 2} and KERNEL.parameters == ((8, 4, "by_value"),)
+    assert KERNEL.metadata == {"agpr_count": 0, "vgpr_count": 2} and KERNEL.parameters == ((8, 4, "by_value", ""),)
     assert b"\xfe\xff\0a\n\0" in KERNEL.image
 
 

@@ -13,7 +13,7 @@ from rooflab.report.inspection import Inspection
 
 
 def emulate(
-    subject: Callable[..., object] | PathLike | None = None,
+    subject: Callable[..., object] | PathLike | Sequence[PathLike] | None = None,
     /,
     *args: Any,
     gpu: str | Gpu | Sequence[str | Gpu] | None = None,
@@ -28,6 +28,7 @@ def emulate(
     ignore: str | Iterable[str] = (),
     baseline: PathLike | None = None,
     timeout_s: float | None = None,
+    cflags: str | Sequence[str] | None = None,
     **kwargs: Any,
 ) -> Inspection:
     """Run `subject`, with each Triton launch executed on the CPU from the code that Triton compiles for `gpu`.
@@ -42,5 +43,5 @@ def emulate(
         raise unknown("kind of matrix sums", str(matrix_sums), get_args(MatrixSums))
     settings = Settings(emulate=True, all_configs=all_configs, limited=not no_limit, matrix_sums=matrix_sums)
     return examine(
-        settings, subject, args, kwargs, gpu, module, size, dtype, kernel, strict, ignore, baseline, timeout_s
+        settings, subject, args, kwargs, gpu, module, size, dtype, kernel, strict, ignore, baseline, timeout_s, cflags
     )

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rooflab.api import programs
 from rooflab.backends import NotEmulated, runs
 from rooflab.backends.base import Settings
 from rooflab.backends.emulation import check_emulated
@@ -43,7 +44,10 @@ def examine(
     ignore: str | Iterable[str],
     baseline: PathLike | None,
     timeout_s: float | None,
+    cflags: str | Sequence[str] | None,
 ) -> Inspection:
+    kind = programs.kind_of(subject) if module is None else None
+    gpu = gpu or (programs.gpus_of(subject) if kind == "code object" else None)
     gpus, ignored, settings = (
         gpus_named(gpu, settings),
         _names(ignore),
@@ -53,7 +57,8 @@ def examine(
         raise unknown("rule", rule, RULES)
     old = Baseline.read(baseline) if baseline is not None else None
     check_timeout(timeout_s)
-    shape = {name: value for name, value in (("size", size), ("dtype", dtype)) if value is not None}
+    given = {"size": size, "dtype": dtype, "cflags": None if kind else cflags}
+    shape = {name: value for name, value in given.items() if value is not None}
     if callable(subject) and module is None:
         if hasattr(subject, "arg_names"):
             raise RooflabError("give the function that launches the kernel, such as `lambda x: kernel[grid](x)`")
@@ -62,6 +67,14 @@ def examine(
         done = runs.run_here(made, gpus, settings)
     elif kwargs:
         raise RooflabError(f"there is no option {next(iter(kwargs))!r}; only a function takes keywords of its own")
+    elif kind:
+        if shape:
+            raise RooflabError(f"--{next(iter(shape))} is not for HIP programs; their own arguments go after `--`")
+        for each in gpus:
+            check_emulated(each)
+        name, done = programs.run(subject, kind, [str(each) for each in args], cflags, gpus, settings, timeout_s)
+    elif cflags is not None:
+        raise RooflabError("--cflags is for HIP sources")
     else:
         name, done = _run_program(subject, [str(each) for each in args], module, shape, gpus, settings, timeout_s)
     return inspection(name, done, settings, strict, ignored, old)

@@ -42,6 +42,10 @@ class Settings:
     probe: Probe | None = None
     matrix_sums: MatrixSums = "auto"
 
+    @property
+    def mode(self) -> Mode:
+        return Mode(not self.emulate, self.limited, matrix_sums=self.matrix_sums)
+
 
 class MissingTarget(RooflabError):
     """This Triton cannot compile for the target at all."""
@@ -110,8 +114,8 @@ class Backend(StandIn):
 
         probe = self.settings.probe
         before, after = probe.hooks(launch) if probe else ({}, {})
-        mode = Mode(not self.settings.emulate, self.settings.limited, before, after, progress, self.launches, observers)
-        mode = replace(mode, matrix_sums=self.settings.matrix_sums)
+        watching: dict[str, Any] = {"before": before, "after": after, "progress": progress, "observers": observers}
+        mode = replace(self.settings.mode, seed=self.launches, **watching)
         try:
             with unseen():
                 return replace(self.examiner.run(call, binary, self.memory, mode), calls=launch.calls)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from rooflab.frontends.stand_in import Event, Placeholder, Tell, Withdrawn
+from rooflab.frontends.stand_in import Event, Placeholder, Progress, Tell, Withdrawn
 from rooflab.hardware import Gpu
 from rooflab.isa.places import Place
 from rooflab.launch import DistinctLaunches, Launch
@@ -55,7 +55,7 @@ class Receiver:
             event = replace(self._received[event.number], calls=event.calls)
         elif isinstance(event, Launch):
             # Launches of one kernel on many sizes share one copy of its code.
-            first = self._by_code.setdefault((event.file, event.line, event.assembly), event)
+            first = self._by_code.setdefault((event.machine_code.name, event.file, event.line, event.assembly), event)
             self._received.add(event := replace(event, machine_code=first.machine_code, assembly=first.assembly))
         self._tell(event)
 
@@ -88,6 +88,10 @@ class Run:
             self._entries.pop(event.key, None)
         elif isinstance(event, Placeholder):
             self.placeholders.append(event.place)
+
+
+def telling(run: Run, show: Callable[[str], None]) -> Tell:
+    return lambda event: show(event.text) if isinstance(event, Progress) else run.add(event)
 
 
 def is_stop(entry: Entry) -> bool:

@@ -17,9 +17,9 @@ from rooflab.backends.base import Settings
 from rooflab.backends.children import with_children
 from rooflab.backends.dry_run import DryRun, dry
 from rooflab.backends.emulation import Emulation
-from rooflab.backends.events import Receiver, Run, Sender
+from rooflab.backends.events import Receiver, Run, Sender, telling
 from rooflab.errors import MachineError, RooflabError, is_out_of_host_memory, machine_error
-from rooflab.frontends.stand_in import Event, Progress, Tell, ending
+from rooflab.frontends.stand_in import Event, Tell, ending
 from rooflab.hardware import Gpu
 from rooflab.hardware.target import require_triton
 from rooflab.process import NO_GPU, Child, Copies, Died, in_child, send, step
@@ -62,16 +62,12 @@ def _run(job: Job, gpu: Gpu, settings: Settings, tell: Tell, copies: Copies) -> 
     return result
 
 
-def _telling(run: Run, show: Callable[[str], None]) -> Tell:
-    return lambda event: show(event.text) if isinstance(event, Progress) else run.add(event)
-
-
 def run_here(job_for: Callable[[], Job], gpus: Sequence[Gpu], settings: Settings) -> list[Run]:
     """Call a new job for each GPU in this process."""
     runs = [Run(gpu) for gpu in gpus]
     with status_line() as show, Copies() as copies:
         for run in runs:
-            run.result = _run(job_for(), run.gpu, settings, _telling(run, show), copies)
+            run.result = _run(job_for(), run.gpu, settings, telling(run, show), copies)
     return runs
 
 
@@ -83,7 +79,7 @@ def run_in_child(job: Job, gpus: Sequence[Gpu], settings: Settings, timeout_s: f
     runs = {gpu.id: Run(gpu) for gpu in gpus}
     work = functools.partial(_for_each_gpu, job, gpus, settings, timeout_s)
     with status_line() as show:
-        receivers = {name: Receiver(_telling(run, show)) for name, run in runs.items()}
+        receivers = {name: Receiver(telling(run, show)) for name, run in runs.items()}
         try:
             for gpu, event in in_child(work, None, {**NO_GPU, "MPLBACKEND": "Agg"}):
                 receivers[gpu](event)

@@ -8,27 +8,30 @@ from typing import Any
 
 from rooflab.api.emulate import emulate
 from rooflab.api.inspect import inspect
+from rooflab.api.programs import kind_of
 from rooflab.api.subject import CANDIDATE_TIMEOUT_S
 from rooflab.checks.rules import RULES
 from rooflab.cli.options import add_gpu, add_size
 from rooflab.errors import RooflabError
 from rooflab.files import bundled
+from rooflab.frontends.hip.toolchain import toolchain
 from rooflab.report.inspection import Inspection
-from rooflab.report.table import Report
+from rooflab.report.table import Report, Table
 
 
 def _arguments(parser: argparse.ArgumentParser, default_size: str) -> None:
     parser.epilog = (
-        "A script or module is EXECUTED, once for each GPU, with your permissions: give only code that you would "
-        "run. Its own arguments go after `--`. "
+        "A script, module or program is EXECUTED, once for each GPU, with your permissions: give only code that "
+        "you would run. Its own arguments go after `--`. "
         f"Rules: {', '.join(f'{rule} ({severity})' for rule, (severity, _) in RULES.items())}."
     )
     parser.set_defaults(passed_on=[])
     parser.add_argument(
         "subject",
         nargs="*",
-        metavar="KERNEL|SCRIPT",
-        help="a built-in kernel, a candidate file, or a Python script, which is executed; with -m, its arguments",
+        metavar="KERNEL|FILE",
+        help="a built-in kernel, a candidate file, a Python script, HIP or CUDA sources, a HIP executable "
+        "or a code object; with -m, the module's arguments",
     )
     parser.add_argument("-m", dest="module", metavar="MODULE", help="execute a module, as in `-m pytest tests/`")
     add_gpu(
@@ -38,6 +41,9 @@ def _arguments(parser: argparse.ArgumentParser, default_size: str) -> None:
     )
     add_size(parser, help=f"for a kernel or a candidate: a named size, or axes such as M=64,N=64,K=64 ({default_size})")
     parser.add_argument("--dtype", help="for a kernel or a candidate: fp16, bf16 or fp32 (default: bf16)")
+    parser.add_argument(
+        "--cflags", metavar="OPTIONS", help='for HIP sources: compiler options, as in --cflags="-DN=4 -Iinc"'
+    )
     parser.add_argument("--kernel", action="append", default=[], metavar="NAME", help="only this kernel; repeatable")
     parser.add_argument("--strict", action="store_true", help="also fail on warnings")
     parser.add_argument("--ignore", action="append", default=[], metavar="RULE", help="leave a rule out; repeatable")
@@ -52,12 +58,15 @@ def _arguments(parser: argparse.ArgumentParser, default_size: str) -> None:
 
 
 def _command(command: Callable[..., Inspection], args: argparse.Namespace, **own: Any) -> Report:
-    if args.module is None and len(args.subject) > 1:
-        raise RooflabError(f"give one kernel or script; its arguments go after `--`: -- {args.subject[1]}")
+    subject = args.subject
+    if args.module is None and len(subject) > 1:
+        if kind_of(subject[0]) != "sources":
+            raise RooflabError(f"give one kernel or script; its arguments go after `--`: -- {subject[1]}")
+        subject = [subject]
     report = command(
-        *args.subject, *args.passed_on, module=args.module, gpu=args.gpu, size=args.size, dtype=args.dtype,
+        *subject, *args.passed_on, module=args.module, gpu=args.gpu, size=args.size, dtype=args.dtype,
         kernel=args.kernel, strict=args.strict, ignore=args.ignore, baseline=args.baseline, timeout_s=args.timeout,
-        **own,
+        cflags=args.cflags, **own,
     )  # fmt: skip
     tables = list(report.tables)
     if any(launch["findings"] for launch in report.launches):
@@ -94,3 +103,14 @@ def emulate_arguments(parser: argparse.ArgumentParser) -> None:
 
 def emulate_command(args: argparse.Namespace) -> Report:
     return _command(emulate, args, all_configs=args.all_configs, no_limit=args.no_limit, matrix_sums=args.matrix_sums)
+
+
+def toolchain_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "The folder has bin/hipcc, the headers, the libraries and CMake's packages. It is built on first use."
+    )
+
+
+def toolchain_command(args: argparse.Namespace) -> Report:
+    tools = toolchain()
+    return Report({"root": str(tools.root), "clang": str(tools.clang)}, [Table([], title=str(tools.root))])

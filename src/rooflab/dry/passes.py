@@ -1,5 +1,6 @@
 """The passes of a dry run: a survey of addresses, a few workgroups with every check, then other sides of guesses."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,14 +13,15 @@ from rooflab.dry.coverage import Coverage
 from rooflab.dry.dry_pass import DryPass
 from rooflab.dry.survey import Survey, survey
 from rooflab.dry.wraps import WrapEvidence, may_wrap_inside
-from rooflab.emulator.machine import Setup
+from rooflab.emulator.machine import Observer, Setup
 from rooflab.emulator.memory import SLOT_BITS
 
 # Each further pass takes the other side of the guesses, at one more level of nesting.
 _MOST_OTHER_PASSES = 3
 
 
-def dry_run(setup: Setup, front_end: FrontEnd) -> Execution:
+def dry_run(setup: Setup, front_end: FrontEnd, observers: Sequence[Observer] = ()) -> Execution:
+    """`observers` watch the first pass with every check."""
     dispatch, coverage = setup.dispatch, Coverage()
     may_wrap = any(
         may_wrap_inside(each, setup.memory.slots.get(each.address >> SLOT_BITS)) for each in dispatch.pointers
@@ -36,7 +38,7 @@ def dry_run(setup: Setup, front_end: FrontEnd) -> Execution:
         return DryPass(setup, front_end, sample.ids, "all", weights=sample.weights, coverage=coverage, wraps=wraps)
 
     first = checking_pass()
-    execution = first.sanitizer.execution(first.run())
+    execution = first.sanitizer.execution(first.run(*observers))
     execution.trace.guesses = list(first.guesses.made())
     findings, reporter = first.findings, first.sanitizer.reporter
     for _ in range(_MOST_OTHER_PASSES):

@@ -1,8 +1,8 @@
 """What a launch gives a kernel."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -36,6 +36,9 @@ class Dispatch:
 
     `arguments` is the buffer that the kernel reads them from; the emulator fills in the hidden ones. `pointers` only
     names memory, for findings and for the time model.
+
+    A runtime that keeps the kernel's variables between launches gives the address of its loaded `image`. It may also
+    give `hidden` arguments of its own, by their kind without `hidden_`.
     """
 
     grid: tuple[int, int, int]
@@ -43,6 +46,8 @@ class Dispatch:
     lds_bytes: int = 0
     arguments: bytes = b""
     pointers: Sequence[Pointer] = ()
+    image: int | None = None
+    hidden: Mapping[str, int] = field(default_factory=dict, hash=False)
 
     @property
     def workgroups(self) -> int:

@@ -117,7 +117,9 @@ class Machine:
         self.lane_order = random.permutation(self.lanes) if random else np.arange(self.lanes)
         self.arguments = argument_bytes(self.code.kernel, self.dispatch)
         self.hostcall = Hostcall() if self.code.calls_host else None
-        given = {ARGUMENTS: self.arguments, IMAGE: loaded_image(self.code.kernel)}
+        given, self.image = {ARGUMENTS: self.arguments}, self.dispatch.image or IMAGE
+        if not self.dispatch.image:
+            given[IMAGE] = loaded_image(self.code.kernel.image, self.code.kernel.relocations, IMAGE)
         if self.hostcall:
             given[HOSTCALL] = self.hostcall.data
         # These are not added to the shared Memory, since a dry run may count a launch while it is being emulated.

@@ -9,7 +9,6 @@ from rooflab.emulator.marks import Marks, Origins
 from rooflab.errors import RooflabError
 
 SLOT_BITS = 34
-_SLOTS = 1 << (47 - SLOT_BITS)
 # A 32-bit element offset that wraps lands up to 2^35 bytes before its allocation.
 _GUARD_SLOTS = 4
 _FIRST_SLOT = 8
@@ -41,9 +40,13 @@ class Allocation:
 
 
 class Memory:
-    """Slots are taken in turn, so a stale pointer finds nothing until thousands of allocations later."""
+    """Slots are taken in turn, so a stale pointer finds nothing until thousands of allocations later.
 
-    def __init__(self) -> None:
+    Every address is below `end`.
+    """
+
+    def __init__(self, end: int = 2**47) -> None:
+        self._count = end >> SLOT_BITS
         self.slots: dict[int, Allocation] = {}
         self.origins = Origins()
         self._freed: dict[int, range] = {}  # by slot: the addresses of the last allocation that was freed there
@@ -52,10 +55,14 @@ class Memory:
     def allocate(self, nbytes: int, data: np.ndarray | None = None) -> Allocation:
         guard = _GUARD_SLOTS if nbytes >= 2**31 else 0
         count = 1 + 2 * guard + (nbytes >> SLOT_BITS)
-        starts = itertools.chain(range(self._next, _SLOTS - count + 1), range(_FIRST_SLOT, _SLOTS - count + 1))
+        starts = itertools.chain(
+            range(self._next, self._count - count + 1), range(_FIRST_SLOT, self._count - count + 1)
+        )
         first = next((at for at in starts if self.slots.keys().isdisjoint(range(at, at + count))), None)
         if first is None:
-            raise RooflabError(f"kernels can be given at most {_SLOTS:,} live allocations, of 128 TiB in all")
+            raise RooflabError(
+                f"kernels can be given at most {self._count:,} live allocations, of {self._count >> 6} TiB in all"
+            )
         self._next = first + count
         allocation = Allocation(slot_address(first + guard), nbytes, data, range(first, first + count))
         self.slots.update(dict.fromkeys(allocation.slots, allocation))

@@ -1,11 +1,12 @@
 """What the runtime and the dispatcher set up before a wave's first instruction."""
 
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 
 from rooflab.emulator.dispatch import Dispatch
-from rooflab.emulator.memory import ARGUMENTS, HOSTCALL, IMAGE
+from rooflab.emulator.memory import ARGUMENTS, HOSTCALL
 from rooflab.emulator.registers import ALL_BITS, EXEC, MODE, TTMP, VGPR, WaveRegisters, collapse, uniform
 from rooflab.isa.kernel import Kernel
 
@@ -27,22 +28,23 @@ def argument_bytes(kernel: Kernel, dispatch: Dispatch) -> np.ndarray:
         "dynamic_lds_size": dispatch.lds_bytes,
         "hostcall_buffer": HOSTCALL,
         "queue_ptr": ARGUMENTS,
+        **dispatch.hidden,
     }
     for axis, count, size in zip("xyz", dispatch.grid, dispatch.block, strict=True):
         hidden |= {f"block_count_{axis}": count, f"group_size_{axis}": size}
-    for offset, size, kind in kernel.parameters:
+    for offset, size, kind, _ in kernel.parameters:
         if kind.startswith("hidden_"):
             value = hidden.get(kind.removeprefix("hidden_"), 0).to_bytes(8, "little")
             data[PACKET_BYTES + offset : PACKET_BYTES + offset + size] = value[:size].ljust(size, b"\0")
     return np.frombuffer(data, np.uint8)
 
 
-def loaded_image(kernel: Kernel) -> np.ndarray:
-    """The kernel's image at the address IMAGE, with the pointers in it relocated."""
-    image = bytearray(kernel.image)
-    for offset in kernel.relocations:
-        struct.pack_into("<Q", image, offset, IMAGE + struct.unpack_from("<Q", image, offset)[0])
-    return np.frombuffer(image, np.uint8)
+def loaded_image(image: bytes, relocations: Sequence[int], address: int) -> np.ndarray:
+    """A code object's image as it lies at this address, with the pointers in it relocated."""
+    data = bytearray(image)
+    for offset in relocations:
+        struct.pack_into("<Q", data, offset, address + struct.unpack_from("<Q", data, offset)[0])
+    return np.frombuffer(data, np.uint8)
 
 
 def preloaded_arguments(kernel: Kernel) -> dict[int, int]:

@@ -1,4 +1,4 @@
-"""Streams and events, and the races between work on two streams that nothing orders. Work itself runs at once.
+"""Streams and events, and the races between work on two streams that nothing orders.
 
 Each stream has a vector clock: for every stream, how much of its work is known to come first. An event carries a clock
 to another stream, and a wait on the host carries it to all the work that is queued afterwards.
@@ -8,9 +8,15 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from rooflab.checks.rules import Fault
+from rooflab.emulator.accesses import VERBS
+from rooflab.isa.places import Place
+from rooflab.launch import Launch
 
 Clock = dict[int, int]
 # Of each stream's uses of one allocation, only this many of the latest are remembered.
@@ -33,12 +39,21 @@ class StreamState:
         _join(self.clock, clock)
 
 
+class KernelUse(NamedTuple):
+    """What a launch did to the memory of this `name`."""
+
+    launch: Launch
+    name: str
+    kind: str
+    place: Place
+
+
 class MemoryUse(NamedTuple):
-    """`touched` gives a flag for each byte of the allocation. `user` is whatever its maker needs to report it."""
+    """`touched` gives a flag for each byte of the allocation. A `user` that is no kernel is given by its name."""
 
     writes: bool
     touched: Callable[[], np.ndarray]
-    user: Any
+    user: KernelUse | str
 
 
 class Streams:
@@ -71,12 +86,44 @@ class Streams:
         stream.wait_for(self._host)
         stream.clock[stream.number] = self._queued[stream.number] = tick = stream.clock.get(stream.number, 0) + 1
         for allocation, use in uses:
-            by_stream = self._uses.setdefault(allocation, {})
+            # What the host has waited for comes before everything that follows.
+            by_stream = self._uses[allocation] = {
+                number: earlier
+                for number, earlier in self._uses.get(allocation, {}).items()
+                if earlier[-1][0] > self._host.get(number, 0)
+            }
             for number, earlier in by_stream.items():
                 for other in (each for at, each in earlier if at > stream.clock.get(number, 0)):
                     if (use.writes or other.writes) and _overlap(use.touched(), other.touched()):
                         self._on_race(use, other)
             by_stream[stream.number] = [*by_stream.get(stream.number, [])[1 - _MOST_USES :], (tick, use)]
+
+
+def reporting_races(keep: Callable[[Launch], None], how_to_wait: str) -> Callable[[MemoryUse, MemoryUse], None]:
+    """`keep` gets the record of a launch that is found to race, perhaps long after it ran.
+
+    A race in which no kernel has a part is left alone.
+    """
+
+    def report(later: MemoryUse, earlier: MemoryUse) -> None:
+        ours, other = (later, earlier) if isinstance(later.user, KernelUse) else (earlier, later)
+        if not isinstance(ours.user, KernelUse):
+            return
+        launch, name, kind, place = ours.user
+        if isinstance(other.user, KernelUse):
+            if kind == other.user.kind == "atomic":
+                return
+            who = f"{other.user.launch.kernel} {VERBS[other.user.kind]}"
+        else:
+            who = f"{other.user} {'writes' if other.writes else 'reads'}"
+        message = f"it {VERBS[kind]} `{name}`, which {who} on another stream, with no event or wait between them"
+        cost, fix = (
+            "the result depends on which stream gets there first",
+            f"make the later stream wait, with {how_to_wait}",
+        )
+        keep(replace(launch, calls=0).with_fault(Fault("race", place, message, cost, fix)))
+
+    return report
 
 
 def _overlap(first: np.ndarray, second: np.ndarray) -> bool:

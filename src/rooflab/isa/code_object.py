@@ -8,29 +8,22 @@ import contextlib
 import functools
 import io
 import struct
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
-import zstandard
 from elftools.common.exceptions import DWARFError, ELFError
 from elftools.construct import ConstructError
 from elftools.elf.elffile import ELFFile
 
 from rooflab.errors import RooflabError
-from rooflab.isa.bundles import LIMIT_BYTES, unbundled
+from rooflab.isa.bundles import LIMIT_BYTES, TARGETS, reader_of, unbundled
 from rooflab.isa.disassembler import disassemble
 from rooflab.isa.dwarf_lines import SourceLines
 from rooflab.isa.instructions import Instruction
 from rooflab.isa.kernel import Kernel
 from rooflab.isa.places import Locate, Place, innermost
 
-# By the low byte of the ELF header's flags.
-_TARGETS = {
-    0x3F: "gfx90a", 0x4C: "gfx942", 0x4F: "gfx950", 0x41: "gfx1100", 0x46: "gfx1101", 0x47: "gfx1102", 0x44: "gfx1103",
-    0x43: "gfx1150", 0x4A: "gfx1151", 0x48: "gfx1200", 0x4E: "gfx1201",
-}  # fmt: skip
 _METADATA_NOTE = 32
 _ABSOLUTE_64, _RELATIVE_64 = 3, 13
 _USER_SGPRS = (
@@ -39,7 +32,7 @@ _USER_SGPRS = (
 )  # fmt: skip
 _PADDING, _LOOP_ALIGNMENT = ("s_nop 0", "s_code_end"), 64
 _DAMAGE = (
-    ELFError, DWARFError, ConstructError, msgspec.DecodeError, zstandard.ZstdError, zlib.error, struct.error,
+    ELFError, DWARFError, ConstructError, msgspec.DecodeError, struct.error,
     ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError,
 )  # fmt: skip
 
@@ -65,11 +58,9 @@ class CodeObject(Mapping[str, Kernel]):
     ) -> None:
         self._locate, self._start, self._kernels = locate, start, dict[str, Kernel]()
         with _as_one_error():
-            self._elf = _open(unbundled(data, arch))
-            self.arch = _TARGETS[self._elf["e_flags"] & 0xFF]
-            if arch not in (None, self.arch):
-                raise RooflabError(f"the code object is for {self.arch}, and not for {arch}")
-            self._image, self._relocations = _loaded(self._elf)
+            self._elf = _open(unbundled(reader_of(data), arch))
+            self.arch = TARGETS[self._elf["e_flags"] & 0xFF]
+            self.image, self.relocations = _loaded(self._elf)
             table = self._elf.get_section_by_name(".symtab") or self._elf.get_section_by_name(".dynsym")
             self._symbols = {each.name: each.entry for each in table.iter_symbols() if each["st_shndx"] != "SHN_UNDEF"}
             self._notes = {each[".symbol"].removesuffix(".kd"): each for each in _kernel_notes(self._elf)}
@@ -87,8 +78,20 @@ class CodeObject(Mapping[str, Kernel]):
                 self._kernels[name] = self._read(name, notes)
         return self._kernels[name]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._notes
+
+    @functools.cached_property
+    def variables(self) -> dict[str, range]:
+        """Each one's offsets in the image."""
+        objects = {name: each for name, each in self._symbols.items() if each.st_info.type == "STT_OBJECT"}
+        return {name: range(each.st_value, each.st_value + each.st_size) for name, each in objects.items()}
+
+    def has_function(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self._symbols)
+
     def _read(self, name: str, notes: Mapping[str, Any]) -> Kernel:
-        descriptor, entry = _descriptor(self._image, self._symbols[f"{name}.kd"].st_value, self.arch), self._entry(name)
+        descriptor, entry = _descriptor(self.image, self._symbols[f"{name}.kd"].st_value, self.arch), self._entry(name)
         lanes = 32 if descriptor.get("wavefront_size32") else 64
         functions = {entry: self._function(entry, lanes)}
         if any(each.name == "s_swappc_b64" for each in functions[entry]):
@@ -104,14 +107,14 @@ class CodeObject(Mapping[str, Kernel]):
             arch=self.arch,
             place=self._start or (own[0].place if own else Place(name, 0)),
             descriptor=descriptor,
-            image=self._image,
-            relocations=self._relocations,
+            image=self.image,
+            relocations=self.relocations,
             has_lines=own is not None,
         )
 
     def _entry(self, name: str) -> int:
         address = self._symbols[f"{name}.kd"].st_value
-        return address + struct.unpack_from("<q", self._image, address + 16)[0]
+        return address + struct.unpack_from("<q", self.image, address + 16)[0]
 
     @functools.cached_property
     def _sizes(self) -> dict[int, int]:
@@ -127,17 +130,13 @@ class CodeObject(Mapping[str, Kernel]):
         return SourceLines(self._elf)
 
     def _function(self, address: int, lanes: int) -> list[Instruction]:
-        code = self._image[address : address + self._sizes[address]]
+        code = self.image[address : address + self._sizes[address]]
         return _without_padding(list(disassemble(code, address, self.arch, lanes)), self.arch)
 
 
 def _open(data: bytes) -> ELFFile:
-    if not data.startswith(b"\x7fELF") or (elf := ELFFile(io.BytesIO(data)))["e_machine"] != "EM_AMDGPU":
-        raise RooflabError("this is neither an AMD code object nor an offload bundle")
-    if elf["e_type"] != "ET_DYN":
+    if (elf := ELFFile(io.BytesIO(data)))["e_type"] != "ET_DYN":
         raise RooflabError("the code object is not linked; link it with `ld.lld -shared`")
-    if elf["e_flags"] & 0xFF not in _TARGETS:
-        raise RooflabError(f"the code object is for none of {', '.join(_TARGETS.values())}")
     return elf
 
 

@@ -23,6 +23,7 @@ class Parameter(NamedTuple):
     offset: int
     size: int
     kind: str
+    name: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +73,8 @@ class Kernel:
             entry=indices.get(entry_address, 0),
             metadata={key[1:]: value for key, value in notes.items() if isinstance(value, int)},
             parameters=tuple(
-                Parameter(each[".offset"], each[".size"], each[".value_kind"]) for each in notes.get(".args", ())
+                Parameter(each[".offset"], each[".size"], each[".value_kind"], each.get(".name", ""))
+                for each in notes.get(".args", ())
             ),
             flow=flow,
             **fields,

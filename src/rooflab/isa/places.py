@@ -8,6 +8,8 @@ from typing import NamedTuple
 _PACKAGE = Path(__file__).parents[1]
 # The headers of HIP, of clang and of the C++ library.
 _HEADERS = re.compile(r"[\\/](include[\\/](hip|c\+\+)|lib[\\/]clang)[\\/]")
+# How the name of the temporary folder begins in which HIP source that was given as text is compiled.
+TEXT_FOLDER = "rooflab-text-"
 
 
 class Place(NamedTuple):
@@ -43,6 +45,8 @@ def display_path(file: str) -> str:
     path = Path(file)
     if is_cell(file):
         return "cell"
+    if path.parent.name.startswith(TEXT_FOLDER):
+        return "text"
     if path.is_relative_to(_PACKAGE):
         return path.relative_to(_PACKAGE.parent).as_posix()
     return path.relative_to(Path.cwd()).as_posix() if path.is_relative_to(Path.cwd()) else file

@@ -63,7 +63,7 @@ def _entries_of(name: str, run: Run, settings: Settings) -> Iterator[Entry]:
             entry = replace(entry, status="unchecked")
         yield entry
     if not run.launches:
-        yield Entry("result", "unchecked", f"{name} launched no Triton kernel", "" if run.entries else _UNREACHED)
+        yield Entry("result", "unchecked", f"{name} launched no kernel", "" if run.entries else _UNREACHED)
     elif not examined and not any(launch.errors for launch in run.launches):
         yield Entry("result", "unchecked", "no machine code ran", "launch a kernel that compiles, on inputs with work")
 

@@ -225,5 +225,5 @@ def listing(launch: Launch, only: str = "") -> Listing:
         }
         for place, instructions in itertools.groupby(chosen, place_of)
     ]
-    what = "does not compile" if launch.error else f"compiled by Triton {launch.triton}"
+    what = "does not compile" if launch.error else f"compiled by {launch.request.made_by}"
     return Listing(rows, title=f"{launch.kernel} for {launch.gpu} ({launch.arch}), {what}")

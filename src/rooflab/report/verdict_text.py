@@ -43,7 +43,7 @@ def _basis(account: Sequence[Entry], launches: Sequence[Launch], settings: Setti
         yield _counted(len(configs), "configuration")
     if (ran := [each for each in launches if each.counters]) and not settings.emulate:
         checked, total = sum(each.programs_checked for each in ran), sum(math.prod(each.grid or ()) for each in ran)
-        yield f"{checked:,} of {_counted(total, 'program')} checked"
+        yield f"{checked:,} of {_counted(total, 'program' if ran[0].triton else 'block')} checked"
     if lines := {line.place for each in launches for line in each.observed.unchecked}:
         yield f"{_counted(len(lines), 'line')} unchecked"
     if accepted := {each for launch in launches for each in launch.accepted}:
@@ -75,11 +75,11 @@ def _scope(account: Sequence[Entry], runs: Sequence[Run], settings: Settings, re
     """What the command does not check, by design."""
     launches = [launch for run in runs for launch in run.launches]
     if settings.emulate and any(each.counters for each in launches):
-        yield f"The machine code from Triton {launches[0].triton} was emulated on the CPU; nothing ran on a GPU."
+        yield f"The machine code from {launches[0].request.made_by} was emulated on the CPU; nothing ran on a GPU."
         yield from _matrix_sums(launches)
     elif launches and not settings.emulate:
-        version = launches[0].triton
-        yield f"The kernels were compiled with Triton {version}; no values were computed (`rooflab emulate` does that)."
+        compiler = launches[0].request.made_by
+        yield f"The kernels were compiled with {compiler}; no values were computed (`rooflab emulate` does that)."
     if foreign := [run.gpu.id for run in runs if not is_emulated(run.gpu)]:
         yield f"There is no dry run for {_some(foreign)}, so no counters, no sanitizer and no prediction."
     lines = [line for each in launches for line in each.observed.unchecked if line.kind in ("unknown", "sampled")]

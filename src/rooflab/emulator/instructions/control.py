@@ -1,12 +1,12 @@
 """Branches, calls and the program counter, and the instructions that set the MODE register."""
 
 import re
+from collections.abc import Callable
 
 import numpy as np
 
 from rooflab.emulator.instructions.operands import Decoder
 from rooflab.emulator.machine import Waves
-from rooflab.emulator.memory import IMAGE
 from rooflab.emulator.registers import KNOWN, MODE, uniform
 from rooflab.emulator.stops import Unsupported
 
@@ -19,14 +19,15 @@ def _target(d: Decoder) -> int:
     return d.code.kernel.index_at[d.instruction.target]
 
 
-def _next_address(d: Decoder) -> np.ndarray:
+def _next_address(d: Decoder) -> Callable[[Waves], np.ndarray]:
     """The instructions that read the program counter are four bytes long."""
-    return uniform(IMAGE + d.instruction.address + 4, np.int64)
+    offset = d.instruction.address + 4
+    return lambda waves: uniform(waves.machine.image + offset, np.int64)
 
 
 def get_pc(d: Decoder) -> None:
     write, address = d.target(d.operands[0], "i64"), _next_address(d)
-    d.step.run = lambda waves: write(waves, address, None)
+    d.step.run = lambda waves: write(waves, address(waves), None)
 
 
 def decode(d: Decoder) -> None:
@@ -55,12 +56,12 @@ def decode(d: Decoder) -> None:
         indices, back = d.code.kernel.index_at, _next_address(d)
 
         def jump(waves: Waves) -> np.ndarray:
-            addresses = address(waves)[..., 0] - IMAGE
+            addresses = address(waves)[..., 0] - waves.machine.image
             targets = np.reshape([indices.get(each, -1) for each in addresses.ravel().tolist()], addresses.shape)
             if targets.min() < 0:
                 raise Unsupported("it jumps to an address that has no instruction")
             if link:
-                link(waves, back, None)
+                link(waves, back(waves), None)
                 waves.registers.update((~key, KNOWN) for key, _ in step.writes)
             return targets
 

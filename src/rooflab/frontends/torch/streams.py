@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from rooflab.frontends.streams import Clock, MemoryUse, Streams, StreamState
+from rooflab.frontends.streams import Clock, KernelUse, MemoryUse, Streams, StreamState
 
 
-def view_use(tensor: torch.Tensor, writes: bool, user: Any) -> tuple[Any, MemoryUse]:
+def view_use(tensor: torch.Tensor, writes: bool, user: KernelUse | str) -> tuple[Any, MemoryUse]:
     """A use of all the tensor's elements. It does not keep the tensor alive."""
+    user = f"torch's {user}" if isinstance(user, str) else user
     size, storage = tensor.element_size(), tensor.untyped_storage()
     shape, strides = (*tensor.shape, size), (*(size * each for each in tensor.stride()), 1)
     return storage, MemoryUse(

@@ -50,7 +50,7 @@ def dispatch_of(call: Call, binary: Any, kernel: Kernel, scratch: Any, address_o
     passed += [("global scratch", "*", scratch), ("profile scratch", "*", None)]
     visible = [each for each in kernel.parameters if not each.kind.startswith("hidden")]
     arguments, pointers = bytearray(max((each.offset + each.size for each in visible), default=0)), []
-    for (name, kind, value), (offset, size, _) in zip(passed, visible, strict=False):
+    for (name, kind, value), (offset, size, *_) in zip(passed, visible, strict=False):
         if kind.startswith("*") and (tensor := tensor_of(value)) is not None and (address := address_of(tensor)):
             pointers.append(Pointer(name, address, tensor.element_size(), tuple(tensor.shape), tensor.stride(), offset))
             value = address

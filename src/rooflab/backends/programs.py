@@ -1,0 +1,120 @@
+"""Running a HIP program, from its sources or as it was built, and reading a code object with no launch."""
+
+import functools
+import signal
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rooflab.backends.base import Settings
+from rooflab.backends.events import Receiver, Run, Sender, telling
+from rooflab.checks.rules import Fault
+from rooflab.emulator.dispatch import Dispatch
+from rooflab.errors import RooflabError
+from rooflab.frontends.hip.front_end import signature_of
+from rooflab.frontends.hip.launching import most_threads, read_only, record_of
+from rooflab.frontends.hip.runtime import Session
+from rooflab.frontends.hip.server import Ending, run_program
+from rooflab.frontends.hip.sources import CompileError, Sources, compile_program
+from rooflab.frontends.hip.toolchain import Toolchain, toolchain
+from rooflab.frontends.stand_in import Event, Progress
+from rooflab.hardware import Gpu
+from rooflab.isa.code_object import CodeObject
+from rooflab.isa.kernel import Kernel
+from rooflab.launch import Launch, Request
+from rooflab.process import Child, Died, send, step
+from rooflab.profiles.labels import short_name
+from rooflab.progress import status_line
+from rooflab.verdict import Entry
+
+_UNKNOWN_COMPILER = "the program's own compiler"
+
+
+def run_hip(
+    program: Sources | Path, arguments: Sequence[str], gpus: Sequence[Gpu], settings: Settings, timeout_s: float | None
+) -> list[Run]:
+    """What the program prints goes to standard error. The launches from before a crash or a hang are kept."""
+    tools, runs = toolchain(), [Run(gpu) for gpu in gpus]
+    with status_line() as show:
+        for run in runs:
+            receive = Receiver(telling(run, show))
+            with (
+                tempfile.TemporaryDirectory(prefix="rooflab-") as scratch,
+                Child(timeout_s, scratch=[scratch]) as child,
+            ):
+                job = functools.partial(_in_child, program, arguments, run.gpu, settings, tools, Path(scratch))
+                try:
+                    for event in child.run(job):
+                        receive(event)
+                except Died as error:
+                    hung = f"it was still {error.during} after {timeout_s or 0:g} s (see --timeout)"
+                    run.add(Entry("script", "unchecked", hung if error.hung else str(error)))
+    return runs
+
+
+def _in_child(
+    program: Sources | Path, arguments: Sequence[str], gpu: Gpu, settings: Settings, tools: Toolchain, scratch: Path
+) -> Iterator[Event]:
+    tell, compiler = Sender(send), tools.name if isinstance(program, Sources) else _UNKNOWN_COMPILER
+    if isinstance(program, Sources):
+        step("compiling")
+        tell(Progress(f"{gpu.id}: compiling"))
+        try:
+            program = compile_program(program, gpu.arch, tools, scratch)
+        except CompileError as error:
+            print(error.output, end="")
+            tell(_not_compiled(error, gpu, compiler))
+            return
+    step("running")
+    session = Session(gpu, tell, compiler, settings.mode)
+    yield from _entries_for(run_program([str(program), *arguments], tools.root / "lib", scratch, session))
+
+
+def _not_compiled(error: CompileError, gpu: Gpu, compiler: str) -> Launch:
+    name = Path(error.place.file).name
+    request = Request(name, *error.place, {}, None, None, error=str(error), compiler=compiler)
+    launch = Launch(Kernel(name=name, arch=gpu.arch, place=error.place), gpu.id, request=request)
+    fix = "the compiler's whole output is above; give it further options with --cflags"
+    return launch.with_fault(Fault("compile-error", None, str(error), f"the program cannot run on {gpu.arch}", fix))
+
+
+def _entries_for(ending: Ending) -> Iterator[Entry]:
+    """The exit status decides, unless the program was given less than a card would give it."""
+    status, runtimes = ending
+    has_guessed = any(each.has_guessed for each in runtimes)
+    if has_guessed and not status:
+        yield Entry("result", "named", "the program's own check had no values, so it proves nothing")
+    if not status:
+        return
+    what = (
+        f"the program exited with status {status}"
+        if status > 0
+        else f"the program crashed ({signal.strsignal(-status)})"
+    )
+    if not has_guessed:
+        is_fair = all(each.has_served_all for each in runtimes)
+        yield Entry("script", "failed" if is_fair and runtimes else "unchecked", what)
+        return
+    yield Entry("result", "named", f"{what}, but its own check had no values, so that proves nothing")
+    if skipped := {short_name(name) for each in runtimes for name in each.unlaunched()}:
+        what = f"the program ended before it launched {', '.join(sorted(skipped))}"
+        yield Entry("result", "unchecked", what, "let it go on after a failed check, or use `rooflab emulate`")
+
+
+def read_code_object(data: bytes, gpus: Sequence[Gpu], settings: Settings) -> list[Run]:
+    """Each kernel is read for its largest block."""
+    runs = [Run(gpu) for gpu in gpus]
+    for run in runs:
+        if not (code := CodeObject(data, run.gpu.arch)):
+            raise RooflabError("the code object has no kernels")
+        for name in code:
+            if settings.kernels and short_name(name) not in settings.kernels:
+                run.add(Entry("kernel left out", "named", short_name(name)))
+                continue
+            dispatch = Dispatch((0, 0, 0), (most_threads(kernel := code[name]), 1, 1))
+            launch = record_of(read_only(kernel, dispatch, run.gpu), "its own compiler", dispatch, {})
+            run.add(replace(launch, request=replace(launch.request, grid=None)))
+            run.add(Entry("launch", "checked", signature_of(kernel)[0]))
+        run.add(Entry("option", "named", "a code object has no launch, so there is no sanitizer and no prediction"))
+    return runs

@@ -1,0 +1,165 @@
+"""Streams, events and graphs: when a program's work runs, and what orders it.
+
+Work waits in one queue until the host waits for any of it. So a program that reads pinned memory too early gets the
+old values, as it may on a card. Which work is ordered after which is kept apart from that, by the clocks of `Streams`.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from rooflab.frontends.hip.api import Code, HipError, require
+from rooflab.frontends.streams import Clock, Streams, StreamState
+
+Task = Callable[[], None]
+"""A kernel, a copy or a host function. It reports its uses of memory on the current stream."""
+
+
+@dataclass(eq=False)
+class Node:
+    """If it `needs_host`, it reaches pageable memory or calls a function, which only a waiting program can allow."""
+
+    task: Task
+    after: list["Node"]
+    needs_host: bool = False
+
+
+@dataclass(eq=False)
+class Graph:
+    nodes: list[Node] = field(default_factory=list)
+    is_invalidated: bool = False
+
+    def in_order(self) -> "Graph":
+        """A copy, in which each node comes after those that it depends on."""
+        copies: dict[Node, Node] = {}
+        while len(copies) < len(self.nodes):
+            ready = [each for each in self.nodes if each not in copies and all(one in copies for one in each.after)]
+            require(ready)
+            copies |= {each: Node(each.task, [copies[one] for one in each.after], each.needs_host) for each in ready}
+        return Graph(list(copies.values()))
+
+
+@dataclass(eq=False)
+class Stream:
+    """One that `is_blocking` takes turns with the null stream. In a capture, its next node follows `last`."""
+
+    state: StreamState
+    is_blocking: bool = True
+    priority: int = 0
+    captured_in: Graph | None = None
+    last: list[Node] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Marker:
+    """An event. One that was recorded in a capture stands for the nodes in `last`."""
+
+    is_timed: bool
+    is_recorded: bool = False
+    clock: Clock = field(default_factory=Clock)
+    captured_in: Graph | None = None
+    last: list[Node] = field(default_factory=list)
+
+
+class Queues:
+    def __init__(self, streams: Streams) -> None:
+        self._streams, self.null = streams, Stream(streams.default)
+        self.all: list[Stream] = [self.null]
+        self._waiting: deque[tuple[Stream, Task]] = deque()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting)
+
+    def create(self, is_blocking: bool, priority: int = 0) -> Stream:
+        self.all.append(stream := Stream(self._streams.create(), is_blocking, priority))
+        return stream
+
+    def add(self, stream: Stream, task: Task, needs_host: bool = False) -> None:
+        if stream.captured_in:
+            stream.captured_in.nodes.append(node := Node(task, stream.last, needs_host))
+            stream.last = [node]
+        else:
+            self._waiting.append((stream, task))
+            if needs_host:
+                self.run()
+
+    def run(self) -> None:
+        """All the work that is waiting. That alone orders nothing."""
+        while self._waiting:
+            stream, task = self._waiting.popleft()
+            for other in self._takes_turns_with(stream):
+                stream.state.wait_for(other.state.clock)
+            self._streams.current = stream.state
+            task()
+
+    def _takes_turns_with(self, stream: Stream) -> list[Stream]:
+        return (
+            [each for each in self.all if each.is_blocking] if stream is self.null else [self.null] * stream.is_blocking
+        )
+
+    def refuse_in_capture(self, streams: Iterable[Stream]) -> None:
+        """A call that waits for these streams cannot be captured, and spoils the capture."""
+        graphs = [each.captured_in for each in streams if each.captured_in]
+        for graph in graphs:
+            graph.is_invalidated = True
+        require(not graphs, Code.StreamCaptureUnsupported)
+
+    def wait_on_host(self, stream: Stream | None = None) -> None:
+        """For one stream, or for the whole device."""
+        streams = self.all if stream is None else self._takes_turns_with(stream) if stream is self.null else [stream]
+        self.refuse_in_capture(streams)
+        self.run()
+        for clock in [each.state.clock for each in streams] if stream else [None]:
+            self._streams.wait_on_host(clock)
+
+    def wait_on_host_for(self, event: Marker) -> None:
+        self.run()
+        self._streams.wait_on_host(event.clock)
+
+    def record(self, event: Marker, stream: Stream) -> None:
+        event.is_recorded, event.captured_in, event.last = True, stream.captured_in, stream.last
+        event.clock = clock = Clock()
+        if not stream.captured_in:
+            self.add(stream, lambda: clock.update(stream.state.clock))
+
+    def wait_for(self, stream: Stream, event: Marker) -> None:
+        if event.captured_in and any(each.captured_in is event.captured_in for each in self.all):
+            stream.captured_in, stream.last = event.captured_in, list(dict.fromkeys([*stream.last, *event.last]))
+        elif not stream.captured_in:
+            clock = event.clock
+            self.add(stream, lambda: stream.state.wait_for(clock))
+
+    def end_capture(self, stream: Stream) -> Graph:
+        if not (graph := stream.captured_in):
+            raise HipError(Code.IllegalState)
+        joined = list(stream.last)
+        for node in joined:
+            joined += [each for each in node.after if each not in joined]
+        for each in self.all:
+            if each.captured_in is graph:
+                each.captured_in, each.last = None, []
+        require(not graph.is_invalidated, Code.StreamCaptureInvalidated)
+        require(len(joined) == len(graph.nodes), Code.StreamCaptureUnjoined)
+        return graph
+
+    def launch(self, graph: Graph, stream: Stream) -> None:
+        self.add(stream, lambda: self._run_graph(graph), any(each.needs_host for each in graph.nodes))
+
+    def _run_graph(self, graph: Graph) -> None:
+        """Each branch has a stream of its own. A node goes on with that of one before it, if no other node has."""
+        outer = self._streams.current
+        start, clocks, unused = dict(outer.clock), dict[Node, Clock](), dict[Node | None, StreamState]({None: outer})
+        if any(node.after != graph.nodes[number - 1 : number] for number, node in enumerate(graph.nodes)):
+            self._streams.are_several = True
+        for node in graph.nodes:
+            before: list[Node | None] = [*node.after] or [None]
+            state = next((unused.pop(each) for each in before if each in unused), None) or StreamState()
+            for clock in (start, *(clocks[each] for each in node.after)):
+                state.wait_for(clock)
+            self._streams.current = unused[node] = state
+            node.task()
+            clocks[node] = dict(state.clock)
+        self._streams.current = outer
+        for clock in clocks.values():
+            outer.wait_for(clock)

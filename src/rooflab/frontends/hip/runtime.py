@@ -1,0 +1,100 @@
+"""The card that one process of a HIP program sees. The functions in `calls/` work on it."""
+
+import itertools
+import struct
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from rooflab.examine import Mode
+from rooflab.frontends.hip.api import Code, Dim3, require
+from rooflab.frontends.hip.buffers import Buffers, SharedFile
+from rooflab.frontends.hip.host import Host
+from rooflab.frontends.hip.modules import Symbol
+from rooflab.frontends.hip.properties import memory_bytes
+from rooflab.frontends.hip.queues import Queues, Stream
+from rooflab.frontends.stand_in import Tell
+from rooflab.frontends.streams import Streams, reporting_races
+from rooflab.hardware import Gpu
+from rooflab.verdict import Entry
+
+_Handled = TypeVar("_Handled")
+_LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
+# Handles look like pointers, which nothing has.
+_FIRST_HANDLE = 0x7_0000_0000
+
+
+class Session(NamedTuple):
+    """What the processes of one run share. `compiler` is what reports say made the code."""
+
+    gpu: Gpu
+    tell: Tell
+    compiler: str
+    mode: Mode
+
+
+class Ended(Exception):
+    """The run cannot go on, as after a failed assertion on a card. The account already says why."""
+
+
+@dataclass
+class HostThread:
+    """`configurations` has what `<<<...>>>` has pushed: the grid, the block, the bytes of LDS and the stream."""
+
+    last_error: int = 0
+    configurations: list[tuple[Dim3, Dim3, int, int]] = field(default_factory=list)
+    stream: Stream | None = None
+
+
+class Runtime:
+    """`symbols` has the registered kernels and variables, by the address that stands for each on the host.
+
+    It `has_guessed` once a dry run has given the program memory whose values it does not know. It
+    `has_served_all` until it meets something that it lacks.
+    """
+
+    def __init__(self, session: Session, host: Host, file: SharedFile) -> None:
+        self.session, self.gpu, self.tell, self.host = session, session.gpu, session.tell, host
+        self.buffers = Buffers(host, file, memory_bytes(self.gpu), session.mode.dry)
+        self.streams = Streams(reporting_races(self.tell, "`hipEventRecord` and `hipStreamWaitEvent`"))
+        self.queues = Queues(self.streams)
+        self.symbols: dict[int, Symbol] = {}
+        self.threads: dict[int, HostThread] = defaultdict(HostThread)
+        self.thread, self.launches, self.launched, self.has_guessed = HostThread(), 0, set[Symbol](), False
+        self.has_served_all = True
+        self._handles: dict[int, Any] = {}
+        self._numbers, self._told = itertools.count(_FIRST_HANDLE, 16), set[Entry]()
+
+    def tell_once(self, entry: Entry) -> None:
+        self.has_served_all &= entry.status != "unchecked"
+        if entry not in self._told:
+            self._told.add(entry)
+            self.tell(entry)
+
+    def unlaunched(self) -> list[str]:
+        """The kernels that were never launched, of the modules from which some were."""
+        modules = {each.module for each in self.launched}
+        return [name for each in modules for name in each.code if Symbol(each, name) not in self.launched]
+
+    def give(self, address: int, layout: str, *values: Any) -> None:
+        """Writes a call's result, through a pointer that must not be null."""
+        require(address)
+        self.host.write(address, struct.pack(layout, *values))
+
+    def handle_for(self, thing: object) -> int:
+        self._handles[handle := next(self._numbers)] = thing
+        return handle
+
+    def find(self, handle: int, kind: type[_Handled], missing: Code = Code.InvalidHandle) -> _Handled:
+        require(isinstance(self._handles.get(handle), kind), missing)
+        return self._handles[handle]
+
+    def destroy(self, handle: int, kind: type[_Handled], missing: Code = Code.InvalidHandle) -> _Handled:
+        self.find(handle, kind, missing)
+        return self._handles.pop(handle)
+
+    def stream(self, handle: int) -> Stream:
+        if handle == PER_THREAD_STREAM:
+            self.thread.stream = self.thread.stream or self.queues.create(is_blocking=True)
+            return self.thread.stream
+        return self.queues.null if handle <= _LEGACY_STREAM else self.find(handle, Stream, Code.ContextIsDestroyed)

@@ -1,0 +1,75 @@
+"""Compiles HIP and CUDA sources into a program for one target."""
+
+import re
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from rooflab.errors import MachineError
+from rooflab.frontends.hip.toolchain import Toolchain
+from rooflab.isa.places import Place
+
+SUFFIXES = (".hip", ".cpp", ".cc", ".cxx", ".cu")
+_ERROR = re.compile(r"^(?:(.+?):(\d+):\d+: )?.*?\b(?:error: |(?=undefined reference))(.*)", re.MULTILINE)
+_MISSING_HEADER = re.compile(r"'((?:hip|roc)\w*/[\w./]+)' file not found")
+_LOCAL_INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)', re.MULTILINE)
+
+
+class CompileError(Exception):
+    def __init__(self, place: Place, message: str, output: str) -> None:
+        super().__init__(message)
+        self.place, self.output = place, output
+
+
+class Sources(NamedTuple):
+    files: Sequence[Path]
+    flags: Sequence[str] = ()
+
+
+def _with_headers(files: Sequence[Path], flags: Sequence[str]) -> Iterator[Path]:
+    """The files, and those of the project's own that they include."""
+    folders = [Path(each) for each in re.findall(r"(?:^|\0)-I\0?([^\0]+)", "\0".join(flags))]
+    found = [each.resolve() for each in files]
+    for file in found:
+        yield file
+        for name in _LOCAL_INCLUDE.findall(file.read_bytes()):
+            paths = ((folder / name.decode(errors="replace")).resolve() for folder in (file.parent, *folders))
+            if (path := next((each for each in paths if each.is_file()), None)) and path not in found:
+                found.append(path)
+
+
+def _hipified(sources: Sources, scratch: Path) -> Iterator[str]:
+    """Options that give clang each CUDA file with HIP's names in it. Its path and its lines stay as they are."""
+    from torch.utils.hipify.cuda_to_hip_mappings import CUDA_TO_HIP_MAPPINGS
+
+    names = {
+        cuda: hip if isinstance(hip, str) else hip[0]
+        for mapping in CUDA_TO_HIP_MAPPINGS
+        for cuda, hip in mapping.items()
+        if cuda.lower().startswith(("cu", "nv", "__nv", "cooperative"))
+    }
+    for number, file in enumerate(_with_headers(*sources)):
+        text = re.sub(r"\w+(?:\.h|\.cuh)?\b", lambda word: names.get(word[0], word[0]), file.read_text("latin-1"))
+        (copy := scratch / f"hipified-{number}").write_text(text, "latin-1")
+        yield from ("-Xclang", "-remap-file", "-Xclang", f"{file};{copy}")
+    yield from ("-include", "hip/hip_runtime.h")  # As nvcc includes its own.
+
+
+def compile_program(sources: Sources, arch: str, tools: Toolchain, scratch: Path) -> Path:
+    program, files = scratch / f"{sources.files[0].stem}-{arch}", [str(each.resolve()) for each in sources.files]
+    command = [*tools.command, f"--offload-arch={arch}", "-std=c++17", "-Wno-unused-value", "-Wno-unused-result"]
+    if any(each.suffix == ".cu" for each in sources.files):
+        command += _hipified(sources, scratch)
+    command += ["-x", "hip", *files, "-x", "none", *sources.flags, "--hip-link", "-fno-color-diagnostics", "-o"]
+    done = subprocess.run([*command, str(program)], capture_output=True, text=True, errors="replace")
+    if not done.returncode:
+        return program
+    if missing := _MISSING_HEADER.search(done.stderr):
+        raise MachineError(
+            f"{missing[1]} is not installed. Triton has only HIP's core headers: install ROCm's or Debian's "
+            "libamdhip64-dev, version 6 or later, or set HIP_PATH to a folder that has include/hip"
+        )
+    first = _ERROR.search(done.stderr)
+    place = Place(first[1], int(first[2])) if first and first[1] else Place(files[0], 1)
+    raise CompileError(place, first[3] if first else done.stderr.strip()[-300:], done.stderr)

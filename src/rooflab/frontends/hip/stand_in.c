@@ -1,0 +1,121 @@
+// The libamdhip64 that a program gets under rooflab. It sends each call to `server.py`, and does what the reply asks.
+//
+// It relies on the x86-64 calling convention: every argument of HIP's is one or two 64-bit words, in registers and then
+// on the stack. So one prototype fits all the functions. `toolchain.py` writes names.h from HIP's own header.
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <hip/hip_runtime_api.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "names.h"
+
+typedef uint64_t word;
+enum { WORDS = 16, RETURN = 0, MAP, UNMAP, CALL };
+struct request { char name[96]; word thread, words[WORDS]; };
+struct reply { word order, words[4]; };
+
+static pthread_mutex_t turn = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+static int server = -1;
+static pid_t connected_as;
+
+static void give_up(const char *why) {
+  fprintf(stderr, "rooflab's HIP runtime: %s\n", why);
+  _exit(2);
+}
+
+// A forked child makes a connection of its own.
+static void connect_once(void) {
+  if (connected_as == getpid()) return;
+  struct sockaddr_un address = {.sun_family = AF_UNIX};
+  const char *path = getenv("ROOFLAB_HIP_SOCKET");
+  if (!path) give_up("there is no GPU here; run this program with `rooflab emulate PROGRAM`");
+  strncpy(address.sun_path, path, sizeof address.sun_path - 1);
+  if (server >= 0) close(server);
+  server = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+  if (connect(server, (struct sockaddr *)&address, sizeof address)) give_up(strerror(errno));
+  connected_as = getpid();
+}
+
+static struct reply exchange(const char *name, const word *words) {
+  struct request request = {.thread = gettid()};
+  struct reply reply;
+  ssize_t size;
+  strncpy(request.name, name, sizeof request.name - 1);
+  memcpy(request.words, words, sizeof request.words);
+  while ((size = send(server, &request, sizeof request, MSG_NOSIGNAL)) < 0 && errno == EINTR) {}
+  if (size > 0)
+    while ((size = recv(server, &reply, sizeof reply, 0)) < 0 && errno == EINTR) {}
+  if (size != sizeof reply) _exit(2);  // The server has ended the run, and says why.
+  return reply;
+}
+
+// Pinned and managed memory is a part of a file that the server maps too, at the address that kernels use.
+static word map_shared(word address, word size, word offset) {
+  int file = open(getenv("ROOFLAB_HIP_MEMORY"), O_RDWR | O_CLOEXEC);
+  void *mapped = mmap((void *)address, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED_NOREPLACE, file, offset);
+  close(file);
+  return mapped != (void *)address;
+}
+
+static word forward(const char *name, const word *words) {
+  pthread_mutex_lock(&turn);
+  connect_once();
+  fflush(stdout);  // So that it comes before what a kernel prints, and is not lost if the run is ended.
+  struct reply reply = exchange(name, words);
+  while (reply.order != RETURN) {
+    word *given = reply.words, failed = 0;
+    if (reply.order == MAP) failed = map_shared(given[0], given[1], given[2]);
+    if (reply.order == UNMAP) failed = munmap((void *)given[0], given[1]);
+    if (reply.order == CALL) ((void (*)(word, word, word))given[0])(given[1], given[2], given[3]);
+    reply = exchange("done", (word[WORDS]){failed});
+  }
+  pthread_mutex_unlock(&turn);
+  return reply.words[0];
+}
+
+#define PARAMETERS \
+  word a, word b, word c, word d, word e, word f, word g, word h, word i, word j, word k, word l, word m, word n, word o, word p
+#define FORWARD(name, symbol) \
+  word forward_##symbol(PARAMETERS) __asm__(#symbol); \
+  word forward_##symbol(PARAMETERS) { return forward(#name, (word[WORDS]){a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p}); }
+FUNCTIONS(FORWARD)
+
+// The rest need the header's names and layouts.
+
+static word property(const char *name) { return forward("property", (word[WORDS]){(word)name}); }
+
+hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int device) {
+  hipError_t status = forward("check_query", (word[WORDS]){(word)properties, device});
+  if (status) return status;
+  memset(properties, 0, sizeof *properties);
+  memset(&properties->arch, 255, sizeof properties->arch);
+  properties->arch.hasDynamicParallelism = properties->arch.hasSurfaceFuncs = 0;
+#define SET(field) properties->field = property(#field);
+  PROPERTIES(SET)
+  forward("hipDeviceGetName", (word[WORDS]){(word)properties->name, sizeof properties->name, device});
+  return forward("target_name", (word[WORDS]){(word)properties->gcnArchName});
+}
+
+hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t attribute, int device) {
+  const char *name = "";
+#define NAME_ATTRIBUTE(each) if (attribute == hipDeviceAttribute##each) name = #each;
+  ATTRIBUTES(NAME_ATTRIBUTE)
+  return forward("attribute", (word[WORDS]){(word)value, (word)name, device});
+}
+
+const char *hipGetErrorName(hipError_t error) {
+#define NAME_ERROR(each) if (error == each) return #each;
+  ERRORS(NAME_ERROR)
+  return "hipErrorUnknown";
+}
+
+const char *hipGetErrorString(hipError_t error) { return error ? hipGetErrorName(error) : "no error"; }
