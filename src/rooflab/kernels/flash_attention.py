@@ -11,6 +11,7 @@ import triton.language as tl
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rooflab.errors import RooflabError
+from rooflab.hardware.target import current_target
 from rooflab.kernels.attention_choice import default_config, search_space
 from rooflab.kernels.custom_op import custom_op
 from rooflab.kernels.launch import (
@@ -56,7 +57,7 @@ def attention_kernel(
     q_ptr, k_ptr, v_ptr, out_ptr, heads, together, S, SK, scale,
     stride_qb, stride_qh, stride_qs, stride_kb, stride_kh, stride_ks, stride_vb, stride_vh, stride_vs,
     HKV, GROUP, D: tl.constexpr, BLOCK_D: tl.constexpr, CAUSAL: tl.constexpr, SPLIT: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    CDNA: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """The GROUP query heads that share a KV head are rows of one tile, so K and V are read once for them all."""
     head, block = _head_and_block(heads, tl.cdiv(S * GROUP, BLOCK_M), together)
@@ -81,7 +82,9 @@ def attention_kernel(
         exists = (keys[:, None] < SK - first) & (dims < D)
         k = tl.load(k_ptr + first * stride_ks + (keys[:, None] * stride_ks + dims), mask=exists, other=0)
         scores = tl.dot(q, k.T)
-        if first + BLOCK_N > seen_by_all:
+        # In a tile this short, the branch around the mask comes right after the last MFMA, and Triton 3.9 leaves out
+        # the wait states that its result needs on that side.
+        if (CDNA and BLOCK_M == 16) or first + BLOCK_N > seen_by_all:
             scores = tl.where(keys[None, :] <= last_key - first, scores, -float("inf"))
         # `scale` includes log2(e), so that each weight is one fused multiply-add and one exp2.
         top = tl.max(scores, 1) * scale
@@ -181,7 +184,8 @@ def flash_attention(
     launch(
         attention_kernel, (B * HKV * cdiv(S * H // HKV, config["BLOCK_M"]), split),
         Q, K, V, parts, B * HKV, together, S, SK, scale * math.log2(math.e),
-        *Q.stride()[:3], *K.stride()[:3], *V.stride()[:3], HKV, H // HKV, D, block_d, bool(causal), split > 1, **config,
+        *Q.stride()[:3], *K.stride()[:3], *V.stride()[:3], HKV, H // HKV, D, block_d, bool(causal), split > 1,
+        current_target().architecture.is_cdna, **config,
     )  # fmt: skip
     if split > 1:
         launch(join_keys_kernel, (B * H * S,), parts, out, split, D, block_d, max(8, power_of_two(split)))
