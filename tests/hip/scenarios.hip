@@ -111,6 +111,14 @@ int host_memory() {
   return 0;
 }
 
+int unwritten() {
+  int *first = allocated(), *second = allocated(), *third = allocated();
+  OK(hipMemset(first, 0, wrong ? BYTES - 4 : BYTES));
+  OK(hipMemcpy(second, first, BYTES, hipMemcpyDeviceToDevice));
+  twice<<<1, N>>>(second, third);
+  return last(third) % 2;
+}
+
 int freed() {
   int* out = allocated();
   if (wrong) hipFree(out);
@@ -249,7 +257,8 @@ int main(int count, char** arguments) {
       SCENARIO(overrun), SCENARIO(properties), SCENARIO(errors), SCENARIO(refused), SCENARIO(variables),
       SCENARIO(host_memory), SCENARIO(freed), SCENARIO(null_stream), SCENARIO(capture), SCENARIO(nodes),
       SCENARIO(cooperative), SCENARIO(assertion), SCENARIO(threads), SCENARIO(never_waits), SCENARIO(lacking),
-      SCENARIO(crash), SCENARIO(hang), SCENARIO(stops_early), SCENARIO(module), {"nothing", [] { return 0; }}};
+      SCENARIO(crash), SCENARIO(hang), SCENARIO(stops_early), SCENARIO(module), SCENARIO(unwritten),
+      {"nothing", [] { return 0; }}};
   wrong = count > 2;
   return scenarios.at(arguments[1])();
 }

@@ -21,6 +21,7 @@ def errors(report):
     ("scenario", "rule", "said"),
     [
         ("overrun", "out-of-bounds", "block 1 writes element 256 of `out`, which has 256"),
+        ("unwritten", "uninitialized", "reaches the host"),
         ("freed", "out-of-bounds", "has been freed"),
         ("null_stream", "race", "`in`, which a fill writes on another stream"),
         ("capture", "race", "on another stream"),

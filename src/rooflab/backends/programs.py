@@ -28,6 +28,8 @@ from rooflab.profiles.labels import short_name
 from rooflab.progress import status_line
 from rooflab.verdict import Entry
 
+# The exit status of Linux's loader.
+_NOT_LOADED = 127
 _UNKNOWN_COMPILER = "the program's own compiler"
 
 
@@ -86,6 +88,10 @@ def _entries_for(ending: Ending) -> Iterator[Entry]:
     if has_guessed and not status:
         yield Entry("result", "named", "the program's own check had no values, so it proves nothing")
     if not status:
+        return
+    if status == _NOT_LOADED:
+        remedy = "its message is above; if it names a function of HIP's, set HIP_PATH to headers that declare it"
+        yield Entry("script", "unchecked", "the program lacks a library or a function", remedy)
         return
     what = (
         f"the program exited with status {status}"

@@ -31,6 +31,7 @@ class Code(enum.IntEnum):
     InvalidDevice = 101
     InvalidImage = 200
     NoBinaryForGpu = 209
+    UnsupportedLimit = 215
     FileNotFound = 301
     InvalidHandle = 400
     IllegalState = 401

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from rooflab.emulator.marks import Marks
 from rooflab.emulator.memory import SLOT_BITS, Allocation, Memory
 from rooflab.errors import RooflabError
 from rooflab.frontends.hip.api import Code, HipError, Lacking, require
@@ -64,6 +65,10 @@ class Buffer:
     def address(self) -> int:
         return self.allocation.address
 
+    @property
+    def is_on_device(self) -> bool:
+        return self.kind in ("device", "image")
+
 
 class Span(NamedTuple):
     """Bytes that a call names. Without a `buffer` they are the host's pageable memory, and `start` is their address."""
@@ -84,7 +89,11 @@ class Buffers:
         self._host, self._file, self.capacity, self._dry = host, file, capacity, dry
         self.memory, self.used = Memory(_HOST_ADDRESSES), 0
         self._buffers: dict[Allocation, Buffer] = {}
-        self.registered: list[Buffer] = []
+        self.on_host: list[Buffer] = []
+
+    @property
+    def registered(self) -> list[Buffer]:
+        return [each for each in self.on_host if each.kind == "registered"]
 
     def allocate(self, size: int, kind: BufferKind, origin: int = 0) -> Buffer:
         require(size <= self.capacity - self.used * (kind == "device"), Code.OutOfMemory)
@@ -101,8 +110,9 @@ class Buffers:
             allocation.data = None if self._dry and size > _KNOWN_BYTES else buffer.shared
         elif not self._dry:
             allocation.data = np.full(size, _POISON, np.uint8)
+            allocation.marks = Marks.unwritten(size) if kind == "device" else Marks()
         self.used += size * (kind == "device")
-        self.registered += [buffer] * (kind == "registered")
+        self.on_host += [buffer] * (not buffer.is_on_device)
         self._buffers[allocation] = buffer
         return buffer
 
@@ -112,7 +122,7 @@ class Buffers:
             self._host.carry_out(Order.UNMAP, buffer.address, _pages(size))
             self._file.give_back(buffer.origin, size)
         self.used -= size * (buffer.kind == "device")
-        self.registered = [each for each in self.registered if each is not buffer]
+        self.on_host = [each for each in self.on_host if each is not buffer]
         self.memory.free(buffer.allocation)
         del self._buffers[buffer.allocation]
 

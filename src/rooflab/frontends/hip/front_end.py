@@ -17,6 +17,7 @@ _FIXES = {
     "race without a release": "put `__threadfence()` between the data and the atomic that signals",
     "race without an acquire": "put `__threadfence()` between the atomic that waits and the loads",
     "race between lanes": "let only one thread store to each address",
+    "uninitialized": "write it before it is read: `hipMalloc`, `__shared__` and local arrays start with old values",
     "lost update": "use `atomicAdd`",
     "race in LDS": "put `__syncthreads()` between the two, or let only one thread write",
     "lane-mask": "keep masks and ballots in `unsigned long long`, and shift `1ull`",

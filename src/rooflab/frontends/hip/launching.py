@@ -209,9 +209,10 @@ def _run(
     result = result if session.mode.dry else result.without(["narrow-loads"])
     runtime.tell(launch := record_of(result, session.compiler, dispatch, described))
     runtime.tell(Withdrawn(running.key))
+    runtime.marks.launched(launch, buffers.on_host)
     if session.mode.dry:
         writable = [buffers.at(each.address) for each in dispatch.pointers if not is_const[each]]
-        runtime.has_guessed |= any(each and each.kind != "device" for each in writable)
+        runtime.has_guessed |= any(each and not each.is_on_device for each in writable)
         for allocation in stores.allocations | {each.allocation for each in writable if each}:
             allocation.data = None
     uses = []

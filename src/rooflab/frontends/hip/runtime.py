@@ -13,6 +13,7 @@ from rooflab.frontends.hip.host import Host
 from rooflab.frontends.hip.modules import Symbol
 from rooflab.frontends.hip.properties import memory_bytes
 from rooflab.frontends.hip.queues import Queues, Stream
+from rooflab.frontends.hip.unwritten import MarksInCopies
 from rooflab.frontends.stand_in import Tell
 from rooflab.frontends.streams import Streams, reporting_races
 from rooflab.hardware import Gpu
@@ -20,6 +21,7 @@ from rooflab.verdict import Entry
 
 _Handled = TypeVar("_Handled")
 _LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
+_STACK_LIMIT, _HEAP_LIMIT = 0, 2
 # Handles look like pointers, which nothing has.
 _FIRST_HANDLE = 0x7_0000_0000
 
@@ -57,11 +59,13 @@ class Runtime:
         self.session, self.gpu, self.tell, self.host = session, session.gpu, session.tell, host
         self.buffers = Buffers(host, file, memory_bytes(self.gpu), session.mode.dry)
         self.streams = Streams(reporting_races(self.tell, "`hipEventRecord` and `hipStreamWaitEvent`"))
+        self.marks = MarksInCopies(self.buffers.memory.origins, self.tell)
         self.queues = Queues(self.streams)
         self.symbols: dict[int, Symbol] = {}
         self.threads: dict[int, HostThread] = defaultdict(HostThread)
         self.thread, self.launches, self.launched, self.has_guessed = HostThread(), 0, set[Symbol](), False
         self.has_served_all = True
+        self.limits = {_STACK_LIMIT: 2**10, _HEAP_LIMIT: 2**23}
         self._handles: dict[int, Any] = {}
         self._numbers, self._told = itertools.count(_FIRST_HANDLE, 16), set[Entry]()
 

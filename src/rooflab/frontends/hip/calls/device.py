@@ -10,11 +10,23 @@ _HIP_VERSION = 7_01_00000
 @serves(
     "hipInit", "hipSetDeviceFlags", "hipDeviceSetCacheConfig", "hipDeviceSetSharedMemConfig", "hipFuncSetAttribute",
     "hipFuncSetCacheConfig", "hipFuncSetSharedMemConfig", "hipMemAdvise", "hipMemPrefetchAsync", "hipProfilerStop",
-    "hipDeviceSetLimit", "hipProfilerStart", "hipStreamAttachMemAsync", "hipGraphUpload",
+    "hipProfilerStart", "hipStreamAttachMemAsync", "hipGraphUpload",
     "hipThreadExchangeStreamCaptureMode",
 )  # fmt: skip
 def take_hint(runtime: Runtime) -> None:
-    """These change only how fast a card is, or a limit that the emulator does not have."""
+    """These change only how fast a card is."""
+
+
+@serves("hipDeviceGetLimit")
+def get_limit(runtime: Runtime, result: int, limit: Int) -> None:
+    require(limit in runtime.limits, Code.UnsupportedLimit)
+    runtime.give(result, "Q", runtime.limits[limit])
+
+
+@serves("hipDeviceSetLimit")
+def set_limit(runtime: Runtime, limit: Int, value: int) -> None:
+    require(limit in runtime.limits, Code.UnsupportedLimit)
+    runtime.limits[limit] = value
 
 
 @serves("hipSetDevice")

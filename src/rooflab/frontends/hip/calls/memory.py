@@ -1,5 +1,6 @@
 """Allocating, copying and filling memory."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,7 +17,7 @@ _MEMORY_TYPES = {"pinned": 1, "registered": 1, "device": 2, "image": 2, "managed
 
 
 @serves("hipMalloc", "hipExtMallocWithFlags", "hipMallocAsync", kind="device")
-@serves("hipHostMalloc", "hipHostAlloc", "hipMallocHost", "hipMemAllocHost", kind="pinned")
+@serves("hipHostMalloc", "hipHostAlloc", "hipMallocHost", "hipMemAllocHost", "hipExtHostAlloc", kind="pinned")
 @serves("hipMallocManaged", kind="managed")
 def allocate(runtime: Runtime, result: int, size: int, kind: BufferKind) -> None:
     require(result and (size or kind != "managed"))
@@ -100,11 +101,11 @@ def _use(runtime: Runtime, name: str, read: Sequence[Span], written: Sequence[Sp
     uses = []
     for spans, writes in ((read, False), (written, True)):
         if spans and (buffer := spans[0].buffer):
-            uses.append((buffer.allocation, MemoryUse(writes, lambda spans=spans: flags_of(spans), name)))  # type: ignore[misc]
+            uses.append((buffer.allocation, MemoryUse(writes, functools.partial(_flags_of, spans), name)))
     runtime.streams.run(uses)
 
 
-def flags_of(spans: Sequence[Span]) -> np.ndarray:
+def _flags_of(spans: Sequence[Span]) -> np.ndarray:
     assert spans[0].buffer
     touched = np.zeros(spans[0].buffer.allocation.nbytes, bool)
     for each in spans:
@@ -143,8 +144,9 @@ def copying(
         _use(runtime, "a copy", sources, targets)
         for row, (target, source) in enumerate(zip(targets, sources, strict=True)):
             data = given[row] if given else runtime.buffers.read(source)
-            runtime.has_guessed |= data is None and (target.buffer is None or target.buffer.kind != "device")
+            runtime.has_guessed |= data is None and not (target.buffer and target.buffer.is_on_device)
             runtime.buffers.write(target, data)
+            runtime.marks.copied(target, source)
 
     return task
 
@@ -178,7 +180,7 @@ def copy_rows(
         runtime.queues.add(queue, copying(runtime, targets, sources), is_pageable(targets) or is_pageable(sources))
         return
     waits = is_pageable(targets) or (
-        waits and not all(each.buffer and each.buffer.kind in ("device", "image") for each in (targets[0], sources[0]))
+        waits and not all(each.buffer and each.buffer.is_on_device for each in (targets[0], sources[0]))
     )
     given = [runtime.buffers.read(each) for each in sources] if is_pageable(sources) and not waits else None
     runtime.queues.add(queue, copying(runtime, targets, sources, given))
@@ -220,6 +222,7 @@ def filling(runtime: Runtime, targets: list[Span], value: int, itemsize: int) ->
         for each in targets:
             is_kept = runtime.buffers.keeps(each)
             runtime.buffers.write(each, np.tile(pattern, each.size // itemsize) if is_kept else None)
+            runtime.marks.copied(each, None)
 
     return task
 
@@ -232,7 +235,7 @@ def fill_rows(
     """The host waits for no fill of the device's memory, and for every other on the null stream."""
     targets, queue = rows(runtime, target, pitch, width, height), runtime.stream(stream)
     runtime.queues.add(queue, filling(runtime, targets, value, itemsize))
-    if not stream and any(each.buffer and each.buffer.kind != "device" for each in targets):
+    if not stream and any(each.buffer and not each.buffer.is_on_device for each in targets):
         runtime.queues.wait_on_host(queue)
 
 
