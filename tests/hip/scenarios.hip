@@ -111,12 +111,14 @@ int host_memory() {
   return 0;
 }
 
+__global__ void square(const int* in, int* out) { out[threadIdx.x] = in[threadIdx.x] * in[threadIdx.x]; }
+
 int unwritten() {
   int *first = allocated(), *second = allocated(), *third = allocated();
   OK(hipMemset(first, 0, wrong ? BYTES - 4 : BYTES));
   OK(hipMemcpy(second, first, BYTES, hipMemcpyDeviceToDevice));
-  twice<<<1, N>>>(second, third);
-  return last(third) % 2;
+  square<<<1, N>>>(second, third);
+  return last(third) > 1;
 }
 
 int freed() {

@@ -62,11 +62,15 @@ class Receiver:
 
 @dataclass
 class Run:
-    """What some code did on one GPU: its distinct launches, and the entries of the account for all else."""
+    """What some code did on one GPU: its distinct launches, and the entries of the account for all else.
+
+    A run that `is_only_code` has read kernels which nothing launches.
+    """
 
     gpu: Gpu
     placeholders: list[Place] = field(default_factory=list)
     result: object = None
+    is_only_code: bool = False
     launches: DistinctLaunches = field(default_factory=DistinctLaunches)
     _entries: dict[Hashable, Entry] = field(default_factory=dict)
 

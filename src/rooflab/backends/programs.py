@@ -12,7 +12,6 @@ from rooflab.backends.events import Receiver, Run, Sender, telling
 from rooflab.checks.rules import Fault
 from rooflab.emulator.dispatch import Dispatch
 from rooflab.errors import RooflabError
-from rooflab.frontends.hip.front_end import signature_of
 from rooflab.frontends.hip.launching import most_threads, read_only, record_of
 from rooflab.frontends.hip.runtime import Session
 from rooflab.frontends.hip.server import Ending, run_program
@@ -30,7 +29,7 @@ from rooflab.verdict import Entry
 
 # The exit status of Linux's loader.
 _NOT_LOADED = 127
-_UNKNOWN_COMPILER = "the program's own compiler"
+_UNKNOWN_COMPILER = "the file's own compiler"
 
 
 def run_hip(
@@ -110,7 +109,7 @@ def _entries_for(ending: Ending) -> Iterator[Entry]:
 
 def read_code_object(data: bytes, gpus: Sequence[Gpu], settings: Settings) -> list[Run]:
     """Each kernel is read for its largest block."""
-    runs = [Run(gpu) for gpu in gpus]
+    runs = [Run(gpu, is_only_code=True) for gpu in gpus]
     for run in runs:
         if not (code := CodeObject(data, run.gpu.arch)):
             raise RooflabError("the code object has no kernels")
@@ -119,8 +118,7 @@ def read_code_object(data: bytes, gpus: Sequence[Gpu], settings: Settings) -> li
                 run.add(Entry("kernel left out", "named", short_name(name)))
                 continue
             dispatch = Dispatch((0, 0, 0), (most_threads(kernel := code[name]), 1, 1))
-            launch = record_of(read_only(kernel, dispatch, run.gpu), "its own compiler", dispatch, {})
+            launch = record_of(read_only(kernel, dispatch, run.gpu), _UNKNOWN_COMPILER, dispatch, {})
             run.add(replace(launch, request=replace(launch.request, grid=None)))
-            run.add(Entry("launch", "checked", signature_of(kernel)[0]))
         run.add(Entry("option", "named", "a code object has no launch, so there is no sanitizer and no prediction"))
     return runs

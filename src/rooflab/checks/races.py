@@ -89,7 +89,8 @@ class Races(Observer):
         self._races: dict[tuple[int, int], _Race] = {}  # of the allocation being replayed, by their two instructions
 
     def _visibility(self, batch: Batch) -> Visibility:
-        return batch.notes.get(self) or batch.notes.setdefault(self, Visibility(batch))
+        is_early = self.reporter.front_end.invalidates_early
+        return batch.notes.get(self) or batch.notes.setdefault(self, Visibility(batch, is_early))
 
     def block(self, waves: Waves, block: Block) -> None:
         self._visibility(waves.batch).enter(waves, block, len(self._moments))

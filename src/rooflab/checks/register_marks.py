@@ -191,6 +191,9 @@ class RegisterMarks:
         if identity not in memo:
             step.run(other := self._copy(waves, waves.registers.__getitem__))
             memo[identity] = [(key, ALL_BITS) for key in sorted(other.registers) if key >= SCRATCH]
+        if len(memo[identity]) > step.decoded.bits // 32:  # It is not aligned.
+            self.access_any_scratch(waves, step, stored, waves.active)
+            return
         sources, targets = (memo[identity], step.writes) if step.writes else (stored, memo[identity])
         keys = [key for key, _ in memo[identity]]
         self.declare(keys, keys if stored and waves is self._whole and waves.active is None else ())

@@ -41,8 +41,8 @@ class Horizons(NamedTuple):
 class Visibility:
     """Of one batch. Waits and cache instructions are taken from each block as its accesses pass them."""
 
-    def __init__(self, batch: Batch) -> None:
-        code = batch.machine.code
+    def __init__(self, batch: Batch, invalidates_early: bool) -> None:
+        code, self._invalidates_early = batch.machine.code, invalidates_early
         self._is_cdna, self._has_l2s = code.architecture.generation == 9, code.architecture.family in ("CDNA3", "CDNA4")
         self._spans_cus = not self._is_cdna and code.kernel.descriptor.get("workgroup_processor_mode", 1) == 1
         self._by_block: dict[Block, list[Step]] = code.memo.setdefault("synchronising steps", {})
@@ -111,7 +111,8 @@ class Visibility:
             self._written_back = _with(self._written_back, where, now)
             self._written_back_for_others = _with(self._written_back_for_others, where, old.complete[where])
         if decoded.invalidates:
-            fresh = now if decoded.effect == "fence" else np.maximum(old.fresh, self._fresh_at_barrier)[where]
+            until = _NEVER if self._invalidates_early else now
+            fresh = until if decoded.effect == "fence" else np.maximum(old.fresh, self._fresh_at_barrier)[where]
             visible = _with(old.visible, where, old.complete[where])
             self.horizons = old._replace(visible=visible, fresh=_with(old.fresh, where, fresh))
 

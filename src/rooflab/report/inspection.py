@@ -57,7 +57,8 @@ def _shown(run: Run, settings: Settings, ignored: Collection[str]) -> Iterator[L
 
 def _entries_of(name: str, run: Run, settings: Settings) -> Iterator[Entry]:
     """All but the findings."""
-    examined = [entry for launch in run.launches for entry in launch_entries(launch, is_emulated(run.gpu))]
+    can_run = is_emulated(run.gpu) and not run.is_only_code
+    examined = [entry for launch in run.launches for entry in launch_entries(launch, can_run)]
     for entry in [*run.entries, *examined, *idle_kernels(run.launches)]:
         if is_stop(entry) and not settings.emulate:  # With no values, a check that fails proves nothing.
             entry = replace(entry, status="unchecked")

@@ -40,8 +40,8 @@ class HipFrontEnd(FrontEnd):
     fixes = MappingProxyType({**FrontEnd.fixes, **_FIXES})
     how_to_give_values = "copy them from the host into an allocation of at most 1 MiB that kernels take as `const`"
 
-    def __init__(self, lanes: int) -> None:
-        self._lanes = lanes
+    def __init__(self, lanes: int, is_cooperative: bool = False) -> None:
+        self._lanes, self.invalidates_early = lanes, is_cooperative
 
     def waves(self, count: int) -> str:
         return f"a block of {count} waves" if count * self._lanes > 1024 else f"{count * self._lanes} threads"

@@ -201,10 +201,9 @@ def _run(
     stores, footprint = _Stores(), Footprint()
     observers: list[Observer] = [stores] if session.mode.dry else [footprint] * runtime.streams.are_several
     mode = replace(session.mode, progress=show, seed=runtime.launches, observers=observers)
+    front_end = HipFrontEnd(kernel.architecture.wave_size, is_cooperative=bool(dispatch.hidden))
     with buffers.registered_on_device():
-        result = examine(
-            kernel, dispatch, runtime.gpu, buffers.memory, HipFrontEnd(kernel.architecture.wave_size), mode
-        )
+        result = examine(kernel, dispatch, runtime.gpu, buffers.memory, front_end, mode)
     # Nearly every plain kernel loads 32 bits in a thread, and only a dry run can tell whether that costs time.
     result = result if session.mode.dry else result.without(["narrow-loads"])
     runtime.tell(launch := record_of(result, session.compiler, dispatch, described))
