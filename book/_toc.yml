@@ -41,6 +41,7 @@ parts:
           - file: manual/inspect
           - file: manual/dry-run
           - file: manual/emulate
+          - file: manual/hip
           - file: manual/verdicts
           - file: manual/rules
           - file: manual/predict
