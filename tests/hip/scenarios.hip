@@ -121,6 +121,39 @@ int unwritten() {
   return last(third) > 1;
 }
 
+int wrong_wait() {
+  int *device = allocated(), *pinned;
+  hipStream_t first, second;
+  hipStreamCreate(&first), hipStreamCreate(&second), hipHostMalloc(&pinned, BYTES);
+  fill<<<1, N, 0, first>>>(device, 1);
+  hipMemcpyAsync(pinned, device, BYTES, hipMemcpyDeviceToHost, first);
+  hipStreamSynchronize(wrong ? second : first);
+  return pinned[0] != 1;
+}
+
+__device__ int table[16], neighbour[16];
+__global__ void set_table() { table[threadIdx.x] = neighbour[threadIdx.x % 16]; }
+
+int past_a_variable() {
+  set_table<<<1, wrong ? 20 : 16>>>();
+  return hipDeviceSynchronize();
+}
+
+struct Best { double value; int index; };
+__global__ void pass_on(Best* out) {
+  __shared__ Best all[64];
+  all[threadIdx.x].value = all[threadIdx.x].index = threadIdx.x;
+  __syncthreads();
+  out[threadIdx.x] = all[63 - threadIdx.x];
+}
+
+int padding() {
+  Best found, *out = (Best*)allocated();
+  pass_on<<<1, 64>>>(out);
+  hipMemcpy(&found, out, sizeof found, hipMemcpyDeviceToHost);
+  return found.index != 63;
+}
+
 int freed() {
   int* out = allocated();
   if (wrong) hipFree(out);
@@ -260,6 +293,7 @@ int main(int count, char** arguments) {
       SCENARIO(host_memory), SCENARIO(freed), SCENARIO(null_stream), SCENARIO(capture), SCENARIO(nodes),
       SCENARIO(cooperative), SCENARIO(assertion), SCENARIO(threads), SCENARIO(never_waits), SCENARIO(lacking),
       SCENARIO(crash), SCENARIO(hang), SCENARIO(stops_early), SCENARIO(module), SCENARIO(unwritten),
+      SCENARIO(wrong_wait), SCENARIO(past_a_variable), SCENARIO(padding),
       {"nothing", [] { return 0; }}};
   wrong = count > 2;
   return scenarios.at(arguments[1])();

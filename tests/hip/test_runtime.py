@@ -22,6 +22,7 @@ def errors(report):
     [
         ("overrun", "out-of-bounds", "block 1 writes element 256 of `out`, which has 256"),
         ("unwritten", "uninitialized", "reaches the host"),
+        ("past_a_variable", "out-of-bounds", "writes byte 79 of `table`, which has 64"),
         ("freed", "out-of-bounds", "has been freed"),
         ("null_stream", "race", "`in`, which a fill writes on another stream"),
         ("capture", "race", "on another stream"),
@@ -37,7 +38,9 @@ def test_a_fault_is_found_and_its_twin_passes(scenarios, gpu, scenario, rule, sa
     assert wrong.outcome == "failed" and said in errors(wrong)[rule]["message"], wrong
 
 
-@pytest.mark.parametrize("scenario", ["errors", "variables", "host_memory", "threads"])
+@pytest.mark.parametrize(
+    "scenario", ["errors", "variables", "host_memory", "threads", "wrong_wait", "padding", "cooperative"]
+)
 def test_the_runtime_does_what_the_program_expects(scenarios, scenario):
     report = rooflab.emulate(scenarios, scenario, gpu="rx9070xt")
     assert report.passed, report
@@ -55,8 +58,9 @@ def test_a_kernel_prints(scenarios, capfd):
     assert "thread 3 says 2.5" in capfd.readouterr().err
 
 
-def test_pinned_memory_is_stale_until_the_host_waits(scenarios):
-    report = rooflab.emulate(scenarios, "host_memory", "wrong", gpu="mi300x")
+@pytest.mark.parametrize("scenario", ["host_memory", "wrong_wait"])
+def test_pinned_memory_is_stale_until_the_host_waits(scenarios, scenario):
+    report = rooflab.emulate(scenarios, scenario, "wrong", gpu="mi300x")
     assert (report.outcome, report.stopped) == ("failed", "the program exited with status 1")
 
 

@@ -72,6 +72,7 @@ def test_text_that_does_not_compile_fails_at_its_line():
         ("absent.hip", {}, "there is no file absent.hip"),
         (["a.hip", "--size"], {}, "several files must all be C"),
         ("softmax", {"cflags": "-O0"}, "--cflags is for HIP sources"),
+        (KERNEL, {"cflags": "-DVALUE=1"}, "has no `main`"),
         (KERNEL, {"size": "large"}, "--size is not for HIP programs"),
         (KERNEL, {"gpu": "h100-sxm"}, "is not emulated"),
         ("#include <rocwmma/absent.hpp>\n", {}, "rocwmma/absent.hpp is not installed"),

@@ -76,7 +76,7 @@ def _not_compiled(error: CompileError, gpu: Gpu, compiler: str) -> Launch:
     name = Path(error.place.file).name
     request = Request(name, *error.place, {}, None, None, error=str(error), compiler=compiler)
     launch = Launch(Kernel(name=name, arch=gpu.arch, place=error.place), gpu.id, request=request)
-    fix = "the compiler's whole output is above; give it further options with --cflags"
+    fix = "change that line, or the options in --cflags; the compiler's whole output is above"
     return launch.with_fault(Fault("compile-error", None, str(error), f"the program cannot run on {gpu.arch}", fix))
 
 

@@ -70,10 +70,6 @@ class FrontEnd:
     repeats_lds_stores = False
     # Whether waves may load what only another wave uses. Such a load is then no race.
     repeats_loads = False
-    # Whether the whole grid meets at a barrier before which every wave invalidates its caches, as in ROCm's grid
-    # synchronisation. No cache has an old line then, so that invalidation also serves the waits that follow it.
-    invalidates_early = False
-
     # The LDS address to which the compiler sends the waves that have nothing to copy, if it does that.
     parking_address: int | None = None
 

@@ -23,6 +23,7 @@ from rooflab.checks.uses import writes_reached
 from rooflab.checks.visibility import Visibility
 from rooflab.emulator.accesses import VERBS, Access
 from rooflab.emulator.code import Block
+from rooflab.emulator.dispatch import GRID_SYNC
 from rooflab.emulator.machine import Batch, Observer, Waves
 from rooflab.emulator.memory import ARGUMENTS, HOSTCALL, Allocation, picked
 from rooflab.emulator.registers import FALSE, STALE, TRUE, ZERO
@@ -89,8 +90,7 @@ class Races(Observer):
         self._races: dict[tuple[int, int], _Race] = {}  # of the allocation being replayed, by their two instructions
 
     def _visibility(self, batch: Batch) -> Visibility:
-        is_early = self.reporter.front_end.invalidates_early
-        return batch.notes.get(self) or batch.notes.setdefault(self, Visibility(batch, is_early))
+        return batch.notes.get(self) or batch.notes.setdefault(self, Visibility(batch))
 
     def block(self, waves: Waves, block: Block) -> None:
         self._visibility(waves.batch).enter(waves, block, len(self._moments))
@@ -104,6 +104,9 @@ class Races(Observer):
             self._writing[access.instruction] |= int(((1 << waves.waves) * taking_part).sum())
 
     def access(self, waves: Waves, access: Access) -> None:
+        counters = self.machine.dispatch.hidden.get(GRID_SYNC)
+        if access.kind == "atomic" and access.allocation and access.allocation.address == counters:
+            self._visibility(waves.batch).meet_the_grid(waves)
         allocation, now, visibility = access.allocation, len(self._moments), self._visibility(waves.batch)
         self.lds(waves, access)
         visibility.reach(access.instruction, now)

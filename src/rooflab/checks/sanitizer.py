@@ -16,6 +16,7 @@ from rooflab.checks.races import Races
 from rooflab.checks.reporter import Reporter
 from rooflab.checks.stops import Stops
 from rooflab.checks.trace import Counters, Trace
+from rooflab.checks.variables import Variables
 from rooflab.checks.views import Views
 from rooflab.checks.waits import Waits
 from rooflab.emulator.machine import Machine, Observer
@@ -54,6 +55,7 @@ class Sanitizer:
             Races(reporter),
             LdsRaces(reporter, waits, self.tally),
         ]
+        checks += [Variables(reporter)] if self.machine.dispatch.variables else []
         return [*checks, LaneMasks(reporter)] if self.machine.lanes == 64 else checks
 
     def execution(self, has_ended: bool) -> Execution:

@@ -41,8 +41,8 @@ class Horizons(NamedTuple):
 class Visibility:
     """Of one batch. Waits and cache instructions are taken from each block as its accesses pass them."""
 
-    def __init__(self, batch: Batch, invalidates_early: bool) -> None:
-        code, self._invalidates_early = batch.machine.code, invalidates_early
+    def __init__(self, batch: Batch) -> None:
+        code, self._at_grid_barrier = batch.machine.code, np.zeros(batch.shape[0], bool)
         self._is_cdna, self._has_l2s = code.architecture.generation == 9, code.architecture.family in ("CDNA3", "CDNA4")
         self._spans_cus = not self._is_cdna and code.kernel.descriptor.get("workgroup_processor_mode", 1) == 1
         self._by_block: dict[Block, list[Step]] = code.memo.setdefault("synchronising steps", {})
@@ -74,6 +74,13 @@ class Visibility:
         if stores and self._spans_cus:
             self._pending[waves.where] = np.minimum(self._pending[waves.where], now)
 
+    def meet_the_grid(self, waves: Waves) -> None:
+        """They have arrived at ROCm's barrier for the whole grid, which ends at their workgroup's next barrier.
+
+        Every wave invalidates its caches before that, and loads nothing until it ends. So it counts as an invalidation.
+        """
+        self._at_grid_barrier[waves.groups] = True
+
     def barrier(self, groups: np.ndarray, now: int) -> None:
         self.reach(_NEVER, now)
         old, where = self.horizons, (groups,)
@@ -87,6 +94,10 @@ class Visibility:
             self._fresh_at_barrier = fresh
         else:
             self.horizons = old._replace(ordered=ordered, complete=ordered, visible=ordered, fresh=fresh)
+        if len(met := groups[self._at_grid_barrier[groups]]):
+            self._at_grid_barrier[met], new = False, self.horizons
+            visible = _with(new.visible, (met,), new.complete[met])
+            self.horizons = new._replace(visible=visible, fresh=_with(new.fresh, (met,), now))
 
     def _matters(self, step: Step) -> bool:
         # On CDNA, loads and stores share one counter.
@@ -111,8 +122,7 @@ class Visibility:
             self._written_back = _with(self._written_back, where, now)
             self._written_back_for_others = _with(self._written_back_for_others, where, old.complete[where])
         if decoded.invalidates:
-            until = _NEVER if self._invalidates_early else now
-            fresh = until if decoded.effect == "fence" else np.maximum(old.fresh, self._fresh_at_barrier)[where]
+            fresh = now if decoded.effect == "fence" else np.maximum(old.fresh, self._fresh_at_barrier)[where]
             visible = _with(old.visible, where, old.complete[where])
             self.horizons = old._replace(visible=visible, fresh=_with(old.fresh, where, fresh))
 

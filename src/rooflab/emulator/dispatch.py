@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+# The hidden argument of a cooperative launch that points to the counters of its barrier.
+GRID_SYNC = "multigrid_sync_arg"
+
 
 class Pointer(NamedTuple):
     """A named view of memory that the kernel is given, directly or inside another argument.
@@ -37,8 +40,8 @@ class Dispatch:
     `arguments` is the buffer that the kernel reads them from; the emulator fills in the hidden ones. `pointers` only
     names memory, for findings and for the time model.
 
-    A runtime that keeps the kernel's variables between launches gives the address of its loaded `image`. It may also
-    give `hidden` arguments of its own, by their kind without `hidden_`.
+    A runtime that keeps the kernel's variables between launches gives the address of its loaded `image`, and their
+    offsets in it. It may also give `hidden` arguments of its own, by their kind without `hidden_`.
     """
 
     grid: tuple[int, int, int]
@@ -47,6 +50,7 @@ class Dispatch:
     arguments: bytes = b""
     pointers: Sequence[Pointer] = ()
     image: int | None = None
+    variables: Mapping[str, range] = field(default_factory=dict, hash=False)
     hidden: Mapping[str, int] = field(default_factory=dict, hash=False)
 
     @property

@@ -23,7 +23,7 @@ Clock = dict[int, int]
 _MOST_USES = 32
 
 
-def _join(clock: Clock, other: Clock) -> None:
+def join(clock: Clock, other: Clock) -> None:
     clock.update({stream: tick for stream, tick in other.items() if tick > clock.get(stream, 0)})
 
 
@@ -36,7 +36,7 @@ class StreamState:
         self.number, self.clock = next(self._numbers), Clock()
 
     def wait_for(self, clock: Clock) -> None:
-        _join(self.clock, clock)
+        join(self.clock, clock)
 
 
 class KernelUse(NamedTuple):
@@ -78,7 +78,7 @@ class Streams:
 
     def wait_on_host(self, clock: Clock | None = None) -> None:
         """For the work of that clock, or else for the whole device."""
-        _join(self._host, self._queued if clock is None else clock)
+        join(self._host, self._queued if clock is None else clock)
 
     def run(self, uses: list[tuple[Any, MemoryUse]]) -> None:
         """Queues one piece of work on the current stream. Each use comes with its allocation."""

@@ -105,7 +105,7 @@ class CodeObject(Mapping[str, Kernel]):
             notes,
             name=name,
             arch=self.arch,
-            place=self._start or (own[0].place if own else Place(name, 0)),
+            place=self._start or next((each.place for each in own or () if each.place.line), Place(name, 0)),
             descriptor=descriptor,
             image=self.image,
             relocations=self.relocations,

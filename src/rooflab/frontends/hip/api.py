@@ -36,6 +36,7 @@ class Code(enum.IntEnum):
     InvalidHandle = 400
     IllegalState = 401
     NotFound = 500
+    NotReady = 600
     ContextIsDestroyed = 709
     HostMemoryAlreadyRegistered = 712
     HostMemoryNotRegistered = 713

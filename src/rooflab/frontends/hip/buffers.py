@@ -107,6 +107,8 @@ class Buffers:
             buffer.origin, buffer.shared = self._file.take(size)
             if not self._host.carry_out(Order.MAP, buffer.address, _pages(size), buffer.origin):
                 raise Lacking("pinned memory at an address that the program already uses")
+            if not self._dry:
+                buffer.shared[:] = _POISON
             allocation.data = None if self._dry and size > _KNOWN_BYTES else buffer.shared
         elif not self._dry:
             allocation.data = np.full(size, _POISON, np.uint8)

@@ -36,12 +36,12 @@ _ELEMENTS = {
 
 
 class HipFrontEnd(FrontEnd):
-    workgroup, buffer, block_size = "block", "allocation", "the block's size"
+    workgroup, buffer, block_size = "block", "buffer", "the block's size"
     fixes = MappingProxyType({**FrontEnd.fixes, **_FIXES})
     how_to_give_values = "copy them from the host into an allocation of at most 1 MiB that kernels take as `const`"
 
-    def __init__(self, lanes: int, is_cooperative: bool = False) -> None:
-        self._lanes, self.invalidates_early = lanes, is_cooperative
+    def __init__(self, lanes: int) -> None:
+        self._lanes = lanes
 
     def waves(self, count: int) -> str:
         return f"a block of {count} waves" if count * self._lanes > 1024 else f"{count * self._lanes} threads"

@@ -14,7 +14,7 @@ from rooflab.checks.figures import figures_of, residency
 from rooflab.checks.footprint import Footprint
 from rooflab.checks.rules import Fault
 from rooflab.emulator.accesses import Access
-from rooflab.emulator.dispatch import Dispatch, Pointer
+from rooflab.emulator.dispatch import GRID_SYNC, Dispatch, Pointer
 from rooflab.emulator.machine import Observer, Waves
 from rooflab.emulator.memory import Allocation
 from rooflab.examine import Result, examine
@@ -36,7 +36,7 @@ _ERRORS = {"lds-overflow": Code.InvalidValue}
 _SCALARS = {"float": "f", "double": "d"}
 # ROCm's `mg_info`, through which the blocks of a cooperative launch wait for each other: the number of grids, the
 # threads of all of them, two counters, and the number of blocks.
-_GRID_SYNC = struct.Struct("12xI8xQ8xI4x")
+_GRID_INFO = struct.Struct("12xI8xQ8xI4x")
 
 
 class Shape(NamedTuple):
@@ -160,7 +160,7 @@ def prepared(runtime: Runtime, symbol: Symbol, shape: Shape, arguments: bytes) -
         "__ockl_dm_"
     ):
         raise Lacking(f"`malloc` or `new` in the kernel {name}")
-    dispatch = replace(dispatch, image=symbol.module.image.address)
+    dispatch = replace(dispatch, image=symbol.module.image.address, variables=symbol.module.variables)
 
     def run() -> None:
         with _hidden_arguments(runtime, shape) as hidden:
@@ -180,9 +180,9 @@ def _hidden_arguments(runtime: Runtime, shape: Shape) -> Iterator[dict[str, int]
         yield {}
         return
     blocks, memory = math.prod(shape.grid), runtime.buffers.memory
-    data = bytearray(_GRID_SYNC.pack(1, blocks * math.prod(shape.block), blocks))
+    data = bytearray(_GRID_INFO.pack(1, blocks * math.prod(shape.block), blocks))
     allocation = memory.allocate(len(data), np.frombuffer(data, np.uint8))
-    yield {"multigrid_sync_arg": allocation.address}
+    yield {GRID_SYNC: allocation.address}
     memory.free(allocation)
 
 
@@ -201,7 +201,7 @@ def _run(
     stores, footprint = _Stores(), Footprint()
     observers: list[Observer] = [stores] if session.mode.dry else [footprint] * runtime.streams.are_several
     mode = replace(session.mode, progress=show, seed=runtime.launches, observers=observers)
-    front_end = HipFrontEnd(kernel.architecture.wave_size, is_cooperative=bool(dispatch.hidden))
+    front_end = HipFrontEnd(kernel.architecture.wave_size)
     with buffers.registered_on_device():
         result = examine(kernel, dispatch, runtime.gpu, buffers.memory, front_end, mode)
     # Nearly every plain kernel loads 32 bits in a thread, and only a dry run can tell whether that costs time.

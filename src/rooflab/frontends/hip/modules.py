@@ -12,6 +12,7 @@ from rooflab.frontends.hip.buffers import Buffer, Buffers
 from rooflab.isa.bundles import NoCodeForTarget, ReadBytes, unbundled
 from rooflab.isa.code_object import CodeObject
 from rooflab.isa.kernel import Kernel
+from rooflab.profiles.labels import demangled
 
 
 class Module:
@@ -40,6 +41,11 @@ class Module:
             if name in self.code.variables:
                 data[self.code.variables[name].start :][:8] = np.array([address], np.uint64).view(np.uint8)
         return buffer
+
+    @functools.cached_property
+    def variables(self) -> dict[str, range]:
+        """Their offsets in the image, by their names in the source."""
+        return {demangled(name): offsets for name, offsets in self.code.variables.items()}
 
     def variable(self, name: str, missing: Code = Code.InvalidSymbol) -> range:
         """Its addresses."""

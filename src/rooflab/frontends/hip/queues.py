@@ -1,18 +1,21 @@
 """Streams, events and graphs: when a program's work runs, and what orders it.
 
-Work waits in one queue until the host waits for any of it. So a program that reads pinned memory too early gets the
-old values, as it may on a card. Which work is ordered after which is kept apart from that, by the clocks of `Streams`.
+Work runs as late as it may: when the host waits for it, or for work that comes after it. So a program that reads or
+reuses pinned memory too early goes wrong, as it may on a card. The clocks of `Streams` find the races between kernels.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from rooflab.frontends.hip.api import Code, HipError, require
-from rooflab.frontends.streams import Clock, Streams, StreamState
+from rooflab.frontends.streams import Clock, Streams, StreamState, join
 
 Task = Callable[[], None]
 """A kernel, a copy or a host function. It reports its uses of memory on the current stream."""
+
+
+def _nothing() -> None:
+    """The task of an event."""
 
 
 @dataclass(eq=False)
@@ -40,12 +43,24 @@ class Graph:
 
 
 @dataclass(eq=False)
+class Queued:
+    """A task that has not run yet. `waited_for` is what the host had waited for when it was queued."""
+
+    task: Task
+    state: StreamState
+    after: list["Queued"]
+    waited_for: Clock
+    clock: Clock = field(default_factory=Clock)  # of its stream, once it has run
+
+
+@dataclass(eq=False)
 class Stream:
     """One that `is_blocking` takes turns with the null stream. In a capture, its next node follows `last`."""
 
     state: StreamState
     is_blocking: bool = True
     priority: int = 0
+    latest: Queued | None = None
     captured_in: Graph | None = None
     last: list[Node] = field(default_factory=list)
 
@@ -56,7 +71,7 @@ class Marker:
 
     is_timed: bool
     is_recorded: bool = False
-    clock: Clock = field(default_factory=Clock)
+    latest: Queued | None = None
     captured_in: Graph | None = None
     last: list[Node] = field(default_factory=list)
 
@@ -65,7 +80,8 @@ class Queues:
     def __init__(self, streams: Streams) -> None:
         self._streams, self.null = streams, Stream(streams.default)
         self.all: list[Stream] = [self.null]
-        self._waiting: deque[tuple[Stream, Task]] = deque()
+        self._waiting: dict[Queued, None] = {}  # in the order in which they were queued
+        self._waited_for = Clock()
 
     @property
     def has_work(self) -> bool:
@@ -75,23 +91,37 @@ class Queues:
         self.all.append(stream := Stream(self._streams.create(), is_blocking, priority))
         return stream
 
-    def add(self, stream: Stream, task: Task, needs_host: bool = False) -> None:
+    def add(self, stream: Stream, task: Task, needs_host: bool = False, after: Queued | None = None) -> None:
         if stream.captured_in:
             stream.captured_in.nodes.append(node := Node(task, stream.last, needs_host))
             stream.last = [node]
-        else:
-            self._waiting.append((stream, task))
-            if needs_host:
-                self.run()
+            return
+        earlier = [after, *(each.latest for each in (stream, *self._takes_turns_with(stream)))]
+        stream.latest = queued = Queued(task, stream.state, list(filter(None, earlier)), self._waited_for)
+        self._waiting[queued] = None
+        if needs_host:
+            self.run([queued])
 
-    def run(self) -> None:
-        """All the work that is waiting. That alone orders nothing."""
-        while self._waiting:
-            stream, task = self._waiting.popleft()
-            for other in self._takes_turns_with(stream):
-                stream.state.wait_for(other.state.clock)
-            self._streams.current = stream.state
-            task()
+    def is_waiting(self, event: Marker) -> bool:
+        return event.latest in self._waiting
+
+    def run(self, wanted: Iterable[Queued] | None = None) -> None:
+        """That work and all that comes before it, or else everything. That alone orders nothing."""
+        work = list(self._waiting if wanted is None else wanted)
+        needed = set(work)
+        for queued in work:
+            work += (earlier := [each for each in dict.fromkeys(queued.after) if each not in needed])
+            needed.update(earlier)
+        for queued in [each for each in self._waiting if each in needed]:
+            del self._waiting[queued]
+            for clock in (queued.waited_for, *(each.clock for each in queued.after)):
+                queued.state.wait_for(clock)
+            self._streams.current, task = queued.state, queued.task
+            queued.task, queued.after = _nothing, []
+            try:
+                task()
+            finally:
+                queued.clock = dict(queued.state.clock)
 
     def _takes_turns_with(self, stream: Stream) -> list[Stream]:
         return (
@@ -109,26 +139,27 @@ class Queues:
         """For one stream, or for the whole device."""
         streams = self.all if stream is None else self._takes_turns_with(stream) if stream is self.null else [stream]
         self.refuse_in_capture(streams)
-        self.run()
-        for clock in [each.state.clock for each in streams] if stream else [None]:
-            self._streams.wait_on_host(clock)
+        self.wait_on_host_for([each.latest for each in streams])
 
-    def wait_on_host_for(self, event: Marker) -> None:
-        self.run()
-        self._streams.wait_on_host(event.clock)
+    def wait_on_host_for(self, work: Iterable[Queued | None]) -> None:
+        self.run(wanted := list(filter(None, work)))
+        self._waited_for = dict(self._waited_for)
+        for each in wanted:
+            join(self._waited_for, each.clock)
+        if not self._waiting:  # Work that was queued before the wait is not ordered by it.
+            self._streams.wait_on_host(self._waited_for)
 
     def record(self, event: Marker, stream: Stream) -> None:
-        event.is_recorded, event.captured_in, event.last = True, stream.captured_in, stream.last
-        event.clock = clock = Clock()
         if not stream.captured_in:
-            self.add(stream, lambda: clock.update(stream.state.clock))
+            self.add(stream, _nothing)
+        event.is_recorded, event.captured_in = True, stream.captured_in
+        event.latest, event.last = None if stream.captured_in else stream.latest, stream.last
 
     def wait_for(self, stream: Stream, event: Marker) -> None:
         if event.captured_in and any(each.captured_in is event.captured_in for each in self.all):
             stream.captured_in, stream.last = event.captured_in, list(dict.fromkeys([*stream.last, *event.last]))
         elif not stream.captured_in:
-            clock = event.clock
-            self.add(stream, lambda: stream.state.wait_for(clock))
+            self.add(stream, _nothing, after=event.latest)
 
     def end_capture(self, stream: Stream) -> Graph:
         if not (graph := stream.captured_in):

@@ -1,19 +1,21 @@
 """Compiles HIP and CUDA sources into a program for one target."""
 
+import json
 import re
 import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rooflab.errors import MachineError
+from rooflab.errors import MachineError, RooflabError
 from rooflab.frontends.hip.toolchain import Toolchain
-from rooflab.isa.places import Place
+from rooflab.isa.places import Place, innermost
 
 SUFFIXES = (".hip", ".cpp", ".cc", ".cxx", ".cu")
-_ERROR = re.compile(r"^(?:(.+?):(\d+):\d+: )?.*?\b(?:error: |(?=undefined reference))(.*)", re.MULTILINE)
+_ERROR = re.compile(r"^.*?\b(?:error: |(?=undefined reference))(.*)", re.MULTILINE)
+_PLACE = re.compile(r"^(.+?):(\d+):\d+: ", re.MULTILINE)
 _MISSING_HEADER = re.compile(r"'((?:hip|roc)\w*/[\w./]+)' file not found")
-_LOCAL_INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)', re.MULTILINE)
+_LOCAL_INCLUDE = re.compile(rb'#\s*include\s*["<]([^">\n]+)')
 
 
 class CompileError(Exception):
@@ -49,10 +51,14 @@ def _hipified(sources: Sources, scratch: Path) -> Iterator[str]:
         for cuda, hip in mapping.items()
         if cuda.lower().startswith(("cu", "nv", "__nv", "cooperative"))
     }
+    names["device_launch_parameters.h"], entries = "hip/hip_runtime.h", []
     for number, file in enumerate(_with_headers(*sources)):
         text = re.sub(r"\w+(?:\.h|\.cuh)?\b", lambda word: names.get(word[0], word[0]), file.read_text("latin-1"))
         (copy := scratch / f"hipified-{number}").write_text(text, "latin-1")
-        yield from ("-Xclang", "-remap-file", "-Xclang", f"{file};{copy}")
+        entries.append({"type": "file", "name": str(file), "external-contents": str(copy)})
+    settings = {"version": 0, "use-external-names": False, "roots": entries}
+    (overlay := scratch / "overlay.json").write_text(json.dumps(settings, ensure_ascii=False), "utf-8")
+    yield from ("-ivfsoverlay", str(overlay))
     yield from ("-include", "hip/hip_runtime.h")  # As nvcc includes its own.
 
 
@@ -61,7 +67,14 @@ def compile_program(sources: Sources, arch: str, tools: Toolchain, scratch: Path
     command = [*tools.command, f"--offload-arch={arch}", "-std=c++17", "-Wno-unused-value", "-Wno-unused-result"]
     if any(each.suffix == ".cu" for each in sources.files):
         command += _hipified(sources, scratch)
-    command += ["-x", "hip", *files, "-x", "none", *sources.flags, "--hip-link", "-fno-color-diagnostics", "-o"]
+    after = ["-x", "none", *sources.flags] if any(Path(each).is_file() for each in sources.flags) else sources.flags
+    command += [
+        *(part for file in files for part in ("-x", "hip", file)),
+        *after,
+        "--hip-link",
+        "-fno-color-diagnostics",
+        "-o",
+    ]
     done = subprocess.run([*command, str(program)], capture_output=True, text=True, errors="replace")
     if not done.returncode:
         return program
@@ -70,6 +83,13 @@ def compile_program(sources: Sources, arch: str, tools: Toolchain, scratch: Path
             f"{missing[1]} is not installed. Triton has only HIP's core headers: install ROCm's or Debian's "
             "libamdhip64-dev, version 6 or later, or set HIP_PATH to a folder that has include/hip"
         )
+    if "undefined reference to `main'" in done.stderr:
+        raise RooflabError(
+            f"{sources.files[0]} has no `main`, so nothing launches its kernels; give the file that has it too, or "
+            "inspect a code object made by `$(rooflab toolchain)/bin/hipcc --offload-arch=TARGET --cuda-device-only`"
+        )
+    # An error in one of HIP's templates is followed by notes on how the program's own code got there.
     first = _ERROR.search(done.stderr)
-    place = Place(first[1], int(first[2])) if first and first[1] else Place(files[0], 1)
-    raise CompileError(place, first[3] if first else done.stderr.strip()[-300:], done.stderr)
+    places = (Place(file, int(line)) for file, line in _PLACE.findall(done.stderr, first.start() if first else 0))
+    place = innermost(places) or Place(files[0], 1)
+    raise CompileError(place, first[1] if first else done.stderr.strip()[-300:], done.stderr)

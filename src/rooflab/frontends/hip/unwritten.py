@@ -40,10 +40,13 @@ class MarksInCopies:
             marks.bits[target.within] = 0
 
     def _reach_host(self, span: Span | None) -> None:
-        """Global memory that was at most copied may be padding, and still has its poison."""
-        bits, numbers = _marks_of(span) or (np.zeros(0), np.zeros(0))
+        """What was at most copied may be padding. Its bits are set, so that the program sees it if it is not."""
+        if not span or not span.buffer or span.buffer.allocation.data is None or not (marks := _marks_of(span)):
+            return
+        bits, numbers = marks
+        span.buffer.allocation.data[span.within] |= bits * (numbers & COMPUTED == 0)
         for number in np.unique(numbers[bits != 0]).tolist():
-            if number > COMPUTED and (number & COMPUTED or not self._origins[number].is_global):
+            if number > COMPUTED and number & COMPUTED:
                 origin = self._origins[number]
                 fault = fault_of(origin, "reaches the host", HipFrontEnd.fixes)
                 self._tell(replace(self._launches[origin.kernel], calls=0).with_fault(fault))

@@ -47,14 +47,16 @@ def free(runtime: Runtime, address: int) -> None:
 
 @serves("hipFreeAsync")
 def free_in_order(runtime: Runtime, address: int, stream: int) -> None:
-    """It counts as a write, so that another stream's use of the buffer is a race."""
-    buffer = _starting_at(runtime, address, ("device",))
+    """It counts as a write, so that another stream's use of the buffer is a race. A graph keeps its buffers."""
+    buffer, queue = _starting_at(runtime, address, ("device",)), runtime.stream(stream)
+    is_captured = queue.captured_in is not None
 
     def task() -> None:
         _use(runtime, "hipFreeAsync", [], [Span(buffer, 0, buffer.allocation.nbytes)])
-        runtime.buffers.free(_starting_at(runtime, address, ("device",)))
+        if not is_captured:
+            runtime.buffers.free(_starting_at(runtime, address, ("device",)))
 
-    runtime.queues.add(runtime.stream(stream), task)
+    runtime.queues.add(queue, task)
 
 
 @serves("hipHostRegister")
@@ -143,10 +145,10 @@ def copying(
     def task() -> None:
         _use(runtime, "a copy", sources, targets)
         for row, (target, source) in enumerate(zip(targets, sources, strict=True)):
+            runtime.marks.copied(target, source)
             data = given[row] if given else runtime.buffers.read(source)
             runtime.has_guessed |= data is None and not (target.buffer and target.buffer.is_on_device)
             runtime.buffers.write(target, data)
-            runtime.marks.copied(target, source)
 
     return task
 

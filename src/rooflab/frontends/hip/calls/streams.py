@@ -74,7 +74,7 @@ def wait_for_event(runtime: Runtime, stream: int, event: int) -> None:
 
 @serves("hipEventSynchronize", "hipEventQuery")
 def synchronize_event(runtime: Runtime, event: int) -> None:
-    runtime.queues.wait_on_host_for(runtime.find(event, Marker))
+    runtime.queues.wait_on_host_for([runtime.find(event, Marker).latest])
 
 
 @serves("hipEventElapsedTime")
@@ -82,6 +82,7 @@ def elapsed_time(runtime: Runtime, result: int, start: int, stop: int) -> None:
     require(result)
     for event in (runtime.find(start, Marker), runtime.find(stop, Marker)):
         require(event.is_recorded and event.is_timed, Code.InvalidHandle)
+        require(not runtime.queues.is_waiting(event), Code.NotReady)
     runtime.give(result, "f", _ELAPSED_MS * (start != stop))
 
 
