@@ -154,6 +154,15 @@ int padding() {
   return found.index != 63;
 }
 
+__global__ void show(const int* in) { printf("%d\n", in[0] + 1); }
+
+int printed() {
+  int* in = allocated();
+  if (!wrong) hipMemset(in, 0, 4);
+  show<<<1, 1>>>(in);
+  return hipDeviceSynchronize();
+}
+
 int freed() {
   int* out = allocated();
   if (wrong) hipFree(out);
@@ -293,7 +302,7 @@ int main(int count, char** arguments) {
       SCENARIO(host_memory), SCENARIO(freed), SCENARIO(null_stream), SCENARIO(capture), SCENARIO(nodes),
       SCENARIO(cooperative), SCENARIO(assertion), SCENARIO(threads), SCENARIO(never_waits), SCENARIO(lacking),
       SCENARIO(crash), SCENARIO(hang), SCENARIO(stops_early), SCENARIO(module), SCENARIO(unwritten),
-      SCENARIO(wrong_wait), SCENARIO(past_a_variable), SCENARIO(padding),
+      SCENARIO(wrong_wait), SCENARIO(past_a_variable), SCENARIO(padding), SCENARIO(printed),
       {"nothing", [] { return 0; }}};
   wrong = count > 2;
   return scenarios.at(arguments[1])();

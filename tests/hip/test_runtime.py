@@ -23,6 +23,7 @@ def errors(report):
         ("overrun", "out-of-bounds", "block 1 writes element 256 of `out`, which has 256"),
         ("unwritten", "uninitialized", "reaches the host"),
         ("past_a_variable", "out-of-bounds", "writes byte 79 of `table`, which has 64"),
+        ("printed", "uninitialized", "is printed"),
         ("freed", "out-of-bounds", "has been freed"),
         ("null_stream", "race", "`in`, which a fill writes on another stream"),
         ("capture", "race", "on another stream"),

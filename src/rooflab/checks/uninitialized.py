@@ -23,6 +23,7 @@ from rooflab.emulator.instructions.lds import transposed
 from rooflab.emulator.instructions.operands import APERTURES
 from rooflab.emulator.machine import Batch, Observer, Waves
 from rooflab.emulator.marks import COMPUTED, Origin
+from rooflab.emulator.memory import HOSTCALL
 from rooflab.emulator.registers import ALL_BITS, EXEC, VGPR
 from rooflab.emulator.start import SCRATCH_DESCRIPTOR
 from rooflab.emulator.stops import Stopped
@@ -143,16 +144,16 @@ class Uninitialized(Observer):
     def _origin(self, index: int, what: str, is_global: bool = False) -> int:
         return self._origins.number(Origin(self._code.kernel, self._reporter.place(index), what, is_global))
 
-    def _report(self, step: Step, marks: Marked, decided: str) -> None:
+    def _report(self, step: Step, marks: Marked, use: str) -> None:
         origin = self._origins[int((marks.origins * (marks.bits != 0)).max()) & 0xFFFF]
         place = self._reporter.place(step.index)
         where = "" if place == origin.place else f" at {display_path(place.file)}:{place.line}"
-        fault = fault_of(origin, f"decides {decided}{where}", self._reporter.front_end.fixes)
+        fault = fault_of(origin, f"{use}{where}", self._reporter.front_end.fixes)
         self._reporter.findings.add(fault, Doubt.NONE)
 
     def branch(self, waves: Waves, step: Step, notes: _Notes) -> None:
         if marks := notes.registers.deciding(waves, step):
-            self._report(step, marks, "a branch")
+            self._report(step, marks, "decides a branch")
         for each in step.writes:
             notes.registers.write(waves, each, CLEAN, None)
 
@@ -215,7 +216,7 @@ class Uninitialized(Observer):
             operands = operands[: -(-step.decoded.bits // 32) * (step.decoded.effect == "store")]
         if registers.marked:
             for marks in filter(None, (registers.read(waves, step.index, each, active) for each in addresses)):
-                self._report(step, marks, "an address or a mask" if step.name.startswith("buffer") else "an address")
+                self._report(step, marks, "decides an address" + " or a mask" * step.name.startswith("buffer"))
         if self._is_scratch(waves, step):
             registers.access_scratch(waves, step, operands)
             return
@@ -234,6 +235,10 @@ class Uninitialized(Observer):
         else:
             stored = _stored(registers, waves, step, operands)
             parts = [self._in_global_memory(step, stored)]
+            if registers.marked and any(
+                each.allocation and each.allocation.address == HOSTCALL for each in self._global
+            ):
+                self._check_printed(waves, step, registers, operands)
             for access in self._lds:  # A load into LDS, or the lanes of a flat instruction that point there.
                 found = self._in_lds(waves, step, notes, access, parts[0] if step.writes_lds else stored)
                 parts = [_joined(parts[0], found)]
@@ -241,6 +246,12 @@ class Uninitialized(Observer):
             for loaded, targets in zip(parts, _split(step.writes, len(parts)), strict=True):
                 for target, marks in zip(targets, _in_registers(step, loaded, targets), strict=False):
                     registers.write(waves, target, marks, active)
+
+    def _check_printed(self, waves: Waves, step: Step, registers: RegisterMarks, operands: list[Bits]) -> None:
+        """A packet's unused words are copied from registers that nothing wrote."""
+        for marks in filter(None, (registers.read(waves, step.index, each, waves.active) for each in operands)):
+            if (bits := marks.bits * (marks.origins & COMPUTED)).any():
+                self._report(step, Marked(bits, marks.origins), "is printed")
 
     def _is_scratch(self, waves: Waves, step: Step) -> bool:
         """On CDNA2 only its descriptor tells."""
