@@ -196,7 +196,7 @@ class Uninitialized(Observer):
         if (key := ("computing region", step.index)) not in self._code.memo:
             self._code.memo[key] = _computing_region(self._code, step.index)
         if self._code.memo[key] is None:
-            self._report(step, next(iter(masks.values())), "a branch or a mask")
+            self._report(step, next(iter(masks.values())), "decides a branch or a mask")
             return
         end, results = self._code.memo[key]
         self._chosen.setdefault(end, set()).update(results)
