@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 _COMMANDS = (
     "bench", "detect", "emulate", "inspect",
-    "llm", "profile", "roofline", "specs", "trial", "tune", "verify",
+    "llm", "profile", "roofline", "specs", "toolchain", "trial", "tune", "verify",
 )  # fmt: skip
 
 # Exports load on first use, so that `import rooflab` never waits for torch.

@@ -83,8 +83,10 @@ def _one_wave(arch, text, registers):
     """The 16 registers from v0 on, by lane, after some instructions on `registers`: [lane, dword]s by their first."""
     settings = {"float_denorm_mode_32": 3, **{f"system_sgpr_workgroup_id_{axis}": 0 for axis in "xyz"}}
     settings["wavefront_size32"] = int(len(registers[32]) == 32)
-    body = text.replace("\n", "\n\t")
-    assembly = f'\t.amdgcn_target "{arch}"\nk:\n\ts_nop 0\n\t{body}\n\ts_endpgm\n\t.amdhsa_kernel k\n'
+    # The sanitizer sees only what instructions write, so each register is cleared before it is filled.
+    clearing = [f"v_mov_b32 v{first + n}, 0" for first, dwords in registers.items() for n in range(dwords.shape[1])]
+    body = "\n\t".join(lines := [*clearing, "s_nop 1", *text.splitlines()])
+    assembly = f'\t.amdgcn_target "{arch}"\nk:\n\t{body}\n\ts_endpgm\n\t.amdhsa_kernel k\n'
     assembly += "".join(f"\t.amdhsa_{name} {value}\n" for name, value in settings.items())
     result = []
 
@@ -92,7 +94,7 @@ def _one_wave(arch, text, registers):
         for first, dwords in registers.items():
             waves.set_dwords(range(256 + first, 256 + first + dwords.shape[1]), dwords[None, None], None)
 
-    watch = {0: fill, len(text.splitlines()): lambda waves: result.append(waves.dwords(range(256, 272))[0, 0])}
+    watch = {len(clearing): fill, len(lines) - 1: lambda waves: result.append(waves.dwords(range(256, 272))[0, 0])}
     kernel = read_assembly(assembly)["k"]
     dispatch = Dispatch((1, 1, 1), (kernel.architecture.wave_size, 1, 1), 1024)
     assert examine(kernel, dispatch, example_gpu(arch), Memory(), mode=Mode(after=watch)).errors == []

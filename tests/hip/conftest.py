@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from rooflab.errors import RooflabError
-from rooflab.frontends.hip.toolchain import toolchain
+from rooflab.frontends.hip.toolchain import find_toolchain
 from rooflab.isa import disassembler
 
 
@@ -12,7 +12,7 @@ from rooflab.isa import disassembler
 def tools(_own_user_folders):
     try:
         disassembler._llvm()
-        return toolchain()
+        return find_toolchain()
     except RooflabError as error:
         pytest.skip(str(error))
 

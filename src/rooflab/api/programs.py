@@ -11,7 +11,7 @@ from typing import Any, Literal
 from rooflab.backends.base import Settings
 from rooflab.backends.events import Run
 from rooflab.errors import RooflabError
-from rooflab.frontends.hip.sources import SUFFIXES, Sources
+from rooflab.frontends.hip.sources import SUFFIXES, SourceFiles
 from rooflab.hardware import Gpu, example_gpu
 from rooflab.isa.bundles import LIMIT_BYTES, reader_of, targets_in
 from rooflab.isa.places import TEXT_FOLDER
@@ -82,10 +82,12 @@ def run(
     if kind == "text":
         with tempfile.TemporaryDirectory(prefix=TEXT_FOLDER) as folder:
             (path := Path(folder, "text.hip")).write_text(subject, "utf-8")
-            return "the text", run_hip(Sources([path], flags), arguments, gpus, settings, timeout_s)
+            return "the text", run_hip(SourceFiles([path], flags), arguments, gpus, settings, timeout_s)
     names = subject if isinstance(subject, list | tuple) else [subject]
     if not names or any(Path(each).suffix not in SUFFIXES for each in names):
         raise RooflabError(
             f"several files must all be C++ sources: {', '.join(SUFFIXES)}; a program's arguments go after `--`"
         )
-    return os.fspath(names[0]), run_hip(Sources([*map(_existing, names)], flags), arguments, gpus, settings, timeout_s)
+    return os.fspath(names[0]), run_hip(
+        SourceFiles([*map(_existing, names)], flags), arguments, gpus, settings, timeout_s
+    )

@@ -15,8 +15,8 @@ from rooflab.errors import RooflabError
 from rooflab.frontends.hip.launching import most_threads, read_only, record_of
 from rooflab.frontends.hip.runtime import Session
 from rooflab.frontends.hip.server import Ending, run_program
-from rooflab.frontends.hip.sources import CompileError, Sources, compile_program
-from rooflab.frontends.hip.toolchain import Toolchain, toolchain
+from rooflab.frontends.hip.sources import CompileError, SourceFiles, compile_program
+from rooflab.frontends.hip.toolchain import Toolchain, find_toolchain
 from rooflab.frontends.stand_in import Event, Progress
 from rooflab.hardware import Gpu
 from rooflab.isa.code_object import CodeObject
@@ -33,10 +33,14 @@ _UNKNOWN_COMPILER = "the file's own compiler"
 
 
 def run_hip(
-    program: Sources | Path, arguments: Sequence[str], gpus: Sequence[Gpu], settings: Settings, timeout_s: float | None
+    program: SourceFiles | Path,
+    arguments: Sequence[str],
+    gpus: Sequence[Gpu],
+    settings: Settings,
+    timeout_s: float | None,
 ) -> list[Run]:
     """What the program prints goes to standard error. The launches from before a crash or a hang are kept."""
-    tools, runs = toolchain(), [Run(gpu) for gpu in gpus]
+    tools, runs = find_toolchain(), [Run(gpu) for gpu in gpus]
     with status_line() as show:
         for run in runs:
             receive = Receiver(telling(run, show))
@@ -55,10 +59,10 @@ def run_hip(
 
 
 def _in_child(
-    program: Sources | Path, arguments: Sequence[str], gpu: Gpu, settings: Settings, tools: Toolchain, scratch: Path
+    program: SourceFiles | Path, arguments: Sequence[str], gpu: Gpu, settings: Settings, tools: Toolchain, scratch: Path
 ) -> Iterator[Event]:
-    tell, compiler = Sender(send), tools.name if isinstance(program, Sources) else _UNKNOWN_COMPILER
-    if isinstance(program, Sources):
+    tell, compiler = Sender(send), tools.name if isinstance(program, SourceFiles) else _UNKNOWN_COMPILER
+    if isinstance(program, SourceFiles):
         step("compiling")
         tell(Progress(f"{gpu.id}: compiling"))
         try:

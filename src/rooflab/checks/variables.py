@@ -1,12 +1,11 @@
 """Finds accesses that leave a variable of the kernel's image. All its variables lie side by side in one allocation."""
 
-import numpy as np
-
 from rooflab.checks.reporter import Reporter
 from rooflab.emulator.accesses import VERBS, Access
 from rooflab.emulator.dataflow import Dataflow
 from rooflab.emulator.machine import Observer, Waves
 from rooflab.emulator.memory import picked
+from rooflab.emulator.registers import TRUE
 
 
 class Variables(Observer):
@@ -36,9 +35,7 @@ class Variables(Observer):
                 default=None,
             )
         if name is not None and high not in variables[name]:
-            first = self._reporter.first_lane(
-                waves, access.offsets, np.True_ if access.active is None else access.active
-            )
+            first = self._reporter.first_lane(waves, access.offsets, TRUE if access.active is None else access.active)
             where = f"byte {high - variables[name].start:,} of `{name}`, which has {len(variables[name]):,}"
             if first:
                 self._reporter.fault("out-of-bounds", index, f"{first[1]} {VERBS[access.kind]} {where}")

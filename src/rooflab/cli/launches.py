@@ -10,13 +10,13 @@ from rooflab.api.emulate import emulate
 from rooflab.api.inspect import inspect
 from rooflab.api.programs import kind_of
 from rooflab.api.subject import CANDIDATE_TIMEOUT_S
+from rooflab.api.toolchain import toolchain
 from rooflab.checks.rules import RULES
 from rooflab.cli.options import add_gpu, add_size
 from rooflab.errors import RooflabError
 from rooflab.files import bundled
-from rooflab.frontends.hip.toolchain import toolchain
 from rooflab.report.inspection import Inspection
-from rooflab.report.table import Report, Table
+from rooflab.report.table import Report
 
 
 def _arguments(parser: argparse.ArgumentParser, default_size: str) -> None:
@@ -112,5 +112,4 @@ def toolchain_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def toolchain_command(args: argparse.Namespace) -> Report:
-    tools = toolchain()
-    return Report({"root": str(tools.root), "clang": str(tools.clang)}, [Table([], title=str(tools.root))])
+    return toolchain()

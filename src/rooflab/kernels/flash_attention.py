@@ -82,9 +82,9 @@ def attention_kernel(
         exists = (keys[:, None] < SK - first) & (dims < D)
         k = tl.load(k_ptr + first * stride_ks + (keys[:, None] * stride_ks + dims), mask=exists, other=0)
         scores = tl.dot(q, k.T)
-        # In a tile this short, the branch around the mask comes right after the last MFMA, and Triton 3.9 leaves out
+        # In a tile this narrow, the branch around the mask comes right after the last MFMA, and Triton 3.9 leaves out
         # the wait states that its result needs on that side.
-        if (CDNA and BLOCK_M == 16) or first + BLOCK_N > seen_by_all:
+        if (CDNA and min(BLOCK_M, BLOCK_N) == 16) or first + BLOCK_N > seen_by_all:
             scores = tl.where(keys[None, :] <= last_key - first, scores, -float("inf"))
         # `scale` includes log2(e), so that each weight is one fused multiply-add and one exp2.
         top = tl.max(scores, 1) * scale

@@ -18,7 +18,7 @@ class Dim3(NamedTuple):
     z: int
 
 
-class Code(enum.IntEnum):
+class ErrorCode(enum.IntEnum):
     """The values of hipError_t that the stand-in returns."""
 
     InvalidValue = 1
@@ -49,7 +49,7 @@ class Code(enum.IntEnum):
 
 
 class HipError(Exception):
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: ErrorCode) -> None:
         super().__init__(f"hipError{code.name}")
         self.code = code
 
@@ -58,7 +58,7 @@ class Lacking(Exception):
     """The program asked for something that a card does, and the stand-in does not. The argument names it."""
 
 
-def require(condition: object, code: Code = Code.InvalidValue) -> None:
+def require(condition: object, code: ErrorCode = ErrorCode.InvalidValue) -> None:
     if not condition:
         raise HipError(code)
 

@@ -12,7 +12,7 @@ import numpy as np
 from rooflab.emulator.marks import Marks
 from rooflab.emulator.memory import SLOT_BITS, Allocation, Memory
 from rooflab.errors import RooflabError
-from rooflab.frontends.hip.api import Code, HipError, Lacking, require
+from rooflab.frontends.hip.api import ErrorCode, HipError, Lacking, require
 from rooflab.frontends.hip.host import Host, Order
 from rooflab.process.memory import free_memory
 
@@ -96,7 +96,7 @@ class Buffers:
         return [each for each in self.on_host if each.kind == "registered"]
 
     def allocate(self, size: int, kind: BufferKind, origin: int = 0) -> Buffer:
-        require(size <= self.capacity - self.used * (kind == "device"), Code.OutOfMemory)
+        require(size <= self.capacity - self.used * (kind == "device"), ErrorCode.OutOfMemory)
         if size > _KNOWN_BYTES and not (self._dry and kind == "device") and size > free_memory() // 4:
             raise Lacking(f"an allocation of {size / 2**30:.1f} GiB, over a quarter of this machine's free memory,")
         try:
@@ -148,7 +148,7 @@ class Buffers:
             require(address + size <= buffer.address + buffer.allocation.nbytes)
             return Span(buffer, address - buffer.address, size)
         if address >> SLOT_BITS in self.memory.slots:
-            raise HipError(Code.InvalidValue)
+            raise HipError(ErrorCode.InvalidValue)
         return Span(None, address, size)
 
     def keeps(self, span: Span) -> bool:

@@ -18,7 +18,7 @@ from rooflab.emulator.dispatch import GRID_SYNC, Dispatch, Pointer
 from rooflab.emulator.machine import Observer, Waves
 from rooflab.emulator.memory import Allocation
 from rooflab.examine import Result, examine
-from rooflab.frontends.hip.api import Code, Dim3, HipError, Lacking
+from rooflab.frontends.hip.api import Dim3, ErrorCode, HipError, Lacking
 from rooflab.frontends.hip.front_end import Declared, HipFrontEnd, signature_of
 from rooflab.frontends.hip.modules import Symbol
 from rooflab.frontends.hip.queues import Task
@@ -32,7 +32,7 @@ from rooflab.isa.kernel import Kernel
 from rooflab.launch import Launch, Request
 from rooflab.verdict import Entry
 
-_ERRORS = {"lds-overflow": Code.InvalidValue}
+_ERRORS = {"lds-overflow": ErrorCode.InvalidValue}
 _SCALARS = {"float": "f", "double": "d"}
 # ROCm's `mg_info`, through which the blocks of a cooperative launch wait for each other: the number of grids, the
 # threads of all of them, two counters, and the number of blocks.
@@ -119,21 +119,21 @@ def _described(runtime: Runtime, each: Declared, packed: bytearray) -> Any:
     return number if len(value) <= 8 else f"({len(value)} bytes)"
 
 
-def _refusal(kernel: Kernel, shape: Shape, gpu: Gpu) -> tuple[Code, str, str] | None:
+def _refusal(kernel: Kernel, shape: Shape, gpu: Gpu) -> tuple[ErrorCode, str, str] | None:
     """HIP's own objections, with what is wrong and its fix. `examine` has those that every runtime shares."""
     blocks, threads = math.prod(shape.grid), math.prod(shape.block)
     if not blocks or not threads:
         what = f"the grid {tuple(shape.grid)} or the block {tuple(shape.block)} is empty"
-        return Code.InvalidConfiguration, what, "round the grid up, and skip the launch where there is no work"
+        return ErrorCode.InvalidConfiguration, what, "round the grid up, and skip the launch where there is no work"
     if most_threads(kernel) < threads <= MAX_THREADS:
         what = f"the block has {threads} threads, and the kernel was compiled for at most {most_threads(kernel)}"
-        return Code.LaunchFailure, what, "raise its `__launch_bounds__`, or use a smaller block"
+        return ErrorCode.LaunchFailure, what, "raise its `__launch_bounds__`, or use a smaller block"
     if shape.cooperative and threads <= MAX_THREADS:
         room = Target.of(gpu).multiprocessors * blocks_on_a_unit(kernel, threads, shape.lds_bytes)
         if blocks > room:
             what = f"a cooperative launch has {blocks:,} blocks, and the card holds {room:,}"
             return (
-                Code.CooperativeLaunchTooLarge,
+                ErrorCode.CooperativeLaunchTooLarge,
                 what,
                 "size the grid by `hipOccupancyMaxActiveBlocksPerMultiprocessor`",
             )
@@ -155,7 +155,7 @@ def prepared(runtime: Runtime, symbol: Symbol, shape: Shape, arguments: bytes) -
         raise HipError(code)
     if (read := read_only(kernel, dispatch, runtime.gpu)).errors:
         runtime.tell(record_of(read, session.compiler, dispatch, described))
-        raise HipError(_ERRORS.get(read.errors[0].rule, Code.InvalidConfiguration))
+        raise HipError(_ERRORS.get(read.errors[0].rule, ErrorCode.InvalidConfiguration))
     if any(each.kind == "hidden_heap_v1" for each in kernel.parameters) and symbol.module.code.has_function(
         "__ockl_dm_"
     ):
@@ -169,7 +169,7 @@ def prepared(runtime: Runtime, symbol: Symbol, shape: Shape, arguments: bytes) -
             raise Ended
         if not launch.observed.counters and not session.mode.dry:
             runtime.has_served_all = False
-            raise HipError(Code.LaunchFailure)
+            raise HipError(ErrorCode.LaunchFailure)
 
     return run
 

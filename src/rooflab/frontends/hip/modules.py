@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rooflab.emulator.start import loaded_image
-from rooflab.frontends.hip.api import Code, HipError, require
+from rooflab.frontends.hip.api import ErrorCode, HipError, require
 from rooflab.frontends.hip.buffers import Buffer, Buffers
 from rooflab.isa.bundles import NoCodeForTarget, ReadBytes, unbundled
 from rooflab.isa.code_object import CodeObject
@@ -31,7 +31,7 @@ class Module:
             return CodeObject(unbundled(self._read, self._arch), self._arch)
         except NoCodeForTarget as error:
             self._on_no_code(str(error))
-            raise HipError(Code.NoBinaryForGpu) from None
+            raise HipError(ErrorCode.NoBinaryForGpu) from None
 
     @functools.cached_property
     def image(self) -> Buffer:
@@ -47,7 +47,7 @@ class Module:
         """Their offsets in the image, by their names in the source."""
         return {demangled(name): offsets for name, offsets in self.code.variables.items()}
 
-    def variable(self, name: str, missing: Code = Code.InvalidSymbol) -> range:
+    def variable(self, name: str, missing: ErrorCode = ErrorCode.InvalidSymbol) -> range:
         """Its addresses."""
         name = f"{name}.managed" if name in self.managed else name
         require(name in self.code.variables, missing)
@@ -64,5 +64,5 @@ class Symbol(NamedTuple):
 
     @property
     def kernel(self) -> Kernel:
-        require(self.name in self.module.code, Code.InvalidDeviceFunction)
+        require(self.name in self.module.code, ErrorCode.InvalidDeviceFunction)
         return self.module.code[self.name]

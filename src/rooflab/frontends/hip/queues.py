@@ -7,7 +7,7 @@ reuses pinned memory too early goes wrong, as it may on a card. The clocks of `S
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from rooflab.frontends.hip.api import Code, HipError, require
+from rooflab.frontends.hip.api import ErrorCode, HipError, require
 from rooflab.frontends.streams import Clock, Streams, StreamState, join
 
 Task = Callable[[], None]
@@ -28,18 +28,18 @@ class Node:
 
 
 @dataclass(eq=False)
-class Graph:
+class TaskGraph:
     nodes: list[Node] = field(default_factory=list)
     is_invalidated: bool = False
 
-    def in_order(self) -> "Graph":
+    def in_order(self) -> "TaskGraph":
         """A copy, in which each node comes after those that it depends on."""
         copies: dict[Node, Node] = {}
         while len(copies) < len(self.nodes):
             ready = [each for each in self.nodes if each not in copies and all(one in copies for one in each.after)]
             require(ready)
             copies |= {each: Node(each.task, [copies[one] for one in each.after], each.needs_host) for each in ready}
-        return Graph(list(copies.values()))
+        return TaskGraph(list(copies.values()))
 
 
 @dataclass(eq=False)
@@ -54,14 +54,14 @@ class Queued:
 
 
 @dataclass(eq=False)
-class Stream:
+class HipStream:
     """One that `is_blocking` takes turns with the null stream. In a capture, its next node follows `last`."""
 
     state: StreamState
     is_blocking: bool = True
     priority: int = 0
     latest: Queued | None = None
-    captured_in: Graph | None = None
+    captured_in: TaskGraph | None = None
     last: list[Node] = field(default_factory=list)
 
 
@@ -72,14 +72,14 @@ class Marker:
     is_timed: bool
     is_recorded: bool = False
     latest: Queued | None = None
-    captured_in: Graph | None = None
+    captured_in: TaskGraph | None = None
     last: list[Node] = field(default_factory=list)
 
 
-class Queues:
+class WorkQueues:
     def __init__(self, streams: Streams) -> None:
-        self._streams, self.null = streams, Stream(streams.default)
-        self.all: list[Stream] = [self.null]
+        self._streams, self.null = streams, HipStream(streams.default)
+        self.all: list[HipStream] = [self.null]
         self._waiting: dict[Queued, None] = {}  # in the order in which they were queued
         self._waited_for = Clock()
 
@@ -87,11 +87,11 @@ class Queues:
     def has_work(self) -> bool:
         return bool(self._waiting)
 
-    def create(self, is_blocking: bool, priority: int = 0) -> Stream:
-        self.all.append(stream := Stream(self._streams.create(), is_blocking, priority))
+    def create(self, is_blocking: bool, priority: int = 0) -> HipStream:
+        self.all.append(stream := HipStream(self._streams.create(), is_blocking, priority))
         return stream
 
-    def add(self, stream: Stream, task: Task, needs_host: bool = False, after: Queued | None = None) -> None:
+    def add(self, stream: HipStream, task: Task, needs_host: bool = False, after: Queued | None = None) -> None:
         if stream.captured_in:
             stream.captured_in.nodes.append(node := Node(task, stream.last, needs_host))
             stream.last = [node]
@@ -123,19 +123,19 @@ class Queues:
             finally:
                 queued.clock = dict(queued.state.clock)
 
-    def _takes_turns_with(self, stream: Stream) -> list[Stream]:
+    def _takes_turns_with(self, stream: HipStream) -> list[HipStream]:
         return (
             [each for each in self.all if each.is_blocking] if stream is self.null else [self.null] * stream.is_blocking
         )
 
-    def refuse_in_capture(self, streams: Iterable[Stream]) -> None:
+    def refuse_in_capture(self, streams: Iterable[HipStream]) -> None:
         """A call that waits for these streams cannot be captured, and spoils the capture."""
         graphs = [each.captured_in for each in streams if each.captured_in]
         for graph in graphs:
             graph.is_invalidated = True
-        require(not graphs, Code.StreamCaptureUnsupported)
+        require(not graphs, ErrorCode.StreamCaptureUnsupported)
 
-    def wait_on_host(self, stream: Stream | None = None) -> None:
+    def wait_on_host(self, stream: HipStream | None = None) -> None:
         """For one stream, or for the whole device."""
         streams = self.all if stream is None else self._takes_turns_with(stream) if stream is self.null else [stream]
         self.refuse_in_capture(streams)
@@ -149,35 +149,35 @@ class Queues:
         if not self._waiting:  # Work that was queued before the wait is not ordered by it.
             self._streams.wait_on_host(self._waited_for)
 
-    def record(self, event: Marker, stream: Stream) -> None:
+    def record(self, event: Marker, stream: HipStream) -> None:
         if not stream.captured_in:
             self.add(stream, _nothing)
         event.is_recorded, event.captured_in = True, stream.captured_in
         event.latest, event.last = None if stream.captured_in else stream.latest, stream.last
 
-    def wait_for(self, stream: Stream, event: Marker) -> None:
+    def wait_for(self, stream: HipStream, event: Marker) -> None:
         if event.captured_in and any(each.captured_in is event.captured_in for each in self.all):
             stream.captured_in, stream.last = event.captured_in, list(dict.fromkeys([*stream.last, *event.last]))
         elif not stream.captured_in:
             self.add(stream, _nothing, after=event.latest)
 
-    def end_capture(self, stream: Stream) -> Graph:
+    def end_capture(self, stream: HipStream) -> TaskGraph:
         if not (graph := stream.captured_in):
-            raise HipError(Code.IllegalState)
+            raise HipError(ErrorCode.IllegalState)
         joined = list(stream.last)
         for node in joined:
             joined += [each for each in node.after if each not in joined]
         for each in self.all:
             if each.captured_in is graph:
                 each.captured_in, each.last = None, []
-        require(not graph.is_invalidated, Code.StreamCaptureInvalidated)
-        require(len(joined) == len(graph.nodes), Code.StreamCaptureUnjoined)
+        require(not graph.is_invalidated, ErrorCode.StreamCaptureInvalidated)
+        require(len(joined) == len(graph.nodes), ErrorCode.StreamCaptureUnjoined)
         return graph
 
-    def launch(self, graph: Graph, stream: Stream) -> None:
+    def launch(self, graph: TaskGraph, stream: HipStream) -> None:
         self.add(stream, lambda: self._run_graph(graph), any(each.needs_host for each in graph.nodes))
 
-    def _run_graph(self, graph: Graph) -> None:
+    def _run_graph(self, graph: TaskGraph) -> None:
         """Each branch has a stream of its own. A node goes on with that of one before it, if no other node has."""
         outer = self._streams.current
         start, clocks, unused = dict(outer.clock), dict[Node, Clock](), dict[Node | None, StreamState]({None: outer})

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from rooflab.examine import Mode
-from rooflab.frontends.hip.api import Code, Dim3, require
+from rooflab.frontends.hip.api import Dim3, ErrorCode, require
 from rooflab.frontends.hip.buffers import Buffers, SharedFile
 from rooflab.frontends.hip.host import Host
 from rooflab.frontends.hip.modules import Symbol
 from rooflab.frontends.hip.properties import memory_bytes
-from rooflab.frontends.hip.queues import Queues, Stream
+from rooflab.frontends.hip.queues import HipStream, WorkQueues
 from rooflab.frontends.hip.unwritten import MarksInCopies
 from rooflab.frontends.stand_in import Tell
 from rooflab.frontends.streams import Streams, reporting_races
@@ -45,7 +45,7 @@ class HostThread:
 
     last_error: int = 0
     configurations: list[tuple[Dim3, Dim3, int, int]] = field(default_factory=list)
-    stream: Stream | None = None
+    stream: HipStream | None = None
 
 
 class Runtime:
@@ -60,7 +60,7 @@ class Runtime:
         self.buffers = Buffers(host, file, memory_bytes(self.gpu), session.mode.dry)
         self.streams = Streams(reporting_races(self.tell, "`hipEventRecord` and `hipStreamWaitEvent`"))
         self.marks = MarksInCopies(self.buffers.memory.origins, self.tell)
-        self.queues = Queues(self.streams)
+        self.queues = WorkQueues(self.streams)
         self.symbols: dict[int, Symbol] = {}
         self.threads: dict[int, HostThread] = defaultdict(HostThread)
         self.thread, self.launches, self.launched, self.has_guessed = HostThread(), 0, set[Symbol](), False
@@ -89,16 +89,18 @@ class Runtime:
         self._handles[handle := next(self._numbers)] = thing
         return handle
 
-    def find(self, handle: int, kind: type[_Handled], missing: Code = Code.InvalidHandle) -> _Handled:
+    def find(self, handle: int, kind: type[_Handled], missing: ErrorCode = ErrorCode.InvalidHandle) -> _Handled:
         require(isinstance(self._handles.get(handle), kind), missing)
         return self._handles[handle]
 
-    def destroy(self, handle: int, kind: type[_Handled], missing: Code = Code.InvalidHandle) -> _Handled:
+    def destroy(self, handle: int, kind: type[_Handled], missing: ErrorCode = ErrorCode.InvalidHandle) -> _Handled:
         self.find(handle, kind, missing)
         return self._handles.pop(handle)
 
-    def stream(self, handle: int) -> Stream:
+    def stream(self, handle: int) -> HipStream:
         if handle == PER_THREAD_STREAM:
             self.thread.stream = self.thread.stream or self.queues.create(is_blocking=True)
             return self.thread.stream
-        return self.queues.null if handle <= _LEGACY_STREAM else self.find(handle, Stream, Code.ContextIsDestroyed)
+        return (
+            self.queues.null if handle <= _LEGACY_STREAM else self.find(handle, HipStream, ErrorCode.ContextIsDestroyed)
+        )

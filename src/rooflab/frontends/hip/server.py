@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rooflab.errors import RooflabError, machine_error
-from rooflab.frontends.hip.api import CALLS, Code, HipError, Lacking
+from rooflab.frontends.hip.api import CALLS, ErrorCode, HipError, Lacking
 from rooflab.frontends.hip.buffers import SharedFile
 from rooflab.frontends.hip.calls import code, device, graphs, kernels, memory, streams  # noqa: F401  (they fill CALLS)
 from rooflab.frontends.hip.host import BadAddress, HipCall, Host, Order
@@ -36,17 +36,17 @@ def _attempt(runtime: Runtime, name: str, work: Callable[[], int | None]) -> int
     try:
         return work() or 0
     except HipError as error:
-        if error.code != Code.LaunchFailure:  # That has a finding.
+        if error.code != ErrorCode.LaunchFailure:  # That has a finding.
             runtime.tell_once(Entry("process", "named", f"{name} returned {error}"))
         code = error.code
     except Lacking as error:
         runtime.tell_once(Entry("launch", "unchecked", f"{error} is not emulated", "report it to rooflab"))
-        code = Code.NotSupported
+        code = ErrorCode.NotSupported
     except BadAddress as error:
         runtime.tell(Entry("script", "failed", f"{name} was to {error}, which the program does not have"))
         raise Ended from None
     except ConnectionError:
-        code = Code.InvalidHandle
+        code = ErrorCode.InvalidHandle
     except Ended:
         raise
     except Exception as error:

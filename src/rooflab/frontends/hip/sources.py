@@ -24,7 +24,7 @@ class CompileError(Exception):
         self.place, self.output = place, output
 
 
-class Sources(NamedTuple):
+class SourceFiles(NamedTuple):
     files: Sequence[Path]
     flags: Sequence[str] = ()
 
@@ -41,7 +41,7 @@ def _with_headers(files: Sequence[Path], flags: Sequence[str]) -> Iterator[Path]
                 found.append(path)
 
 
-def _hipified(sources: Sources, scratch: Path) -> Iterator[str]:
+def _hipified(sources: SourceFiles, scratch: Path) -> Iterator[str]:
     """Options that give clang each CUDA file with HIP's names in it. Its path and its lines stay as they are."""
     from torch.utils.hipify.cuda_to_hip_mappings import CUDA_TO_HIP_MAPPINGS
 
@@ -62,7 +62,7 @@ def _hipified(sources: Sources, scratch: Path) -> Iterator[str]:
     yield from ("-include", "hip/hip_runtime.h")  # As nvcc includes its own.
 
 
-def compile_program(sources: Sources, arch: str, tools: Toolchain, scratch: Path) -> Path:
+def compile_program(sources: SourceFiles, arch: str, tools: Toolchain, scratch: Path) -> Path:
     program, files = scratch / f"{sources.files[0].stem}-{arch}", [str(each.resolve()) for each in sources.files]
     command = [*tools.command, f"--offload-arch={arch}", "-std=c++17", "-Wno-unused-value", "-Wno-unused-result"]
     if any(each.suffix == ".cu" for each in sources.files):

@@ -157,7 +157,7 @@ def _toolchain(clang: Path, name: str, include: Path, cache: Path) -> Toolchain:
     return Toolchain(clang, name, root)
 
 
-def toolchain() -> Toolchain:
+def find_toolchain() -> Toolchain:
     check_platform()
     return _toolchain(*_find_clang(), _find_headers(), cache_folder().resolve() / "hip")
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rooflab.errors import RooflabError
-from rooflab.frontends.hip.api import Code, HipError, Unsigned, require, serves
+from rooflab.frontends.hip.api import ErrorCode, HipError, Unsigned, require, serves
 from rooflab.frontends.hip.buffers import Span
 from rooflab.frontends.hip.calls.memory import copy
 from rooflab.frontends.hip.modules import Module, Symbol
@@ -57,7 +57,7 @@ def _load(runtime: Runtime, result: int, read: ReadBytes) -> None:
     try:
         len(module.code)
     except RooflabError:
-        raise HipError(Code.InvalidImage) from None
+        raise HipError(ErrorCode.InvalidImage) from None
     runtime.give(result, "Q", runtime.handle_for(module))
 
 
@@ -70,40 +70,40 @@ def load_from_memory(runtime: Runtime, result: int, image: int) -> None:
 @serves("hipModuleLoad")
 def load_file(runtime: Runtime, result: int, name: int) -> None:
     require(name and (text := runtime.host.text(name)))
-    require((path := Path(f"/proc/{runtime.host.pid}/cwd", text)).is_file(), Code.FileNotFound)
+    require((path := Path(f"/proc/{runtime.host.pid}/cwd", text)).is_file(), ErrorCode.FileNotFound)
     _load(runtime, result, reader_of(path.read_bytes()))
 
 
 @serves("hipModuleUnload")
 def unload(runtime: Runtime, module: int) -> None:
-    runtime.destroy(module, Module, Code.NotFound)
+    runtime.destroy(module, Module, ErrorCode.NotFound)
 
 
 @serves("hipModuleGetFunction")
 def module_function(runtime: Runtime, result: int, module: int, name: int) -> None:
     require(name)
     symbol = Symbol(runtime.find(module, Module), runtime.host.text(name))
-    require(symbol.name in symbol.module.code, Code.NotFound)
+    require(symbol.name in symbol.module.code, ErrorCode.NotFound)
     runtime.give(result, "Q", runtime.handle_for(symbol))
 
 
 @serves("hipGetFuncBySymbol")
 def registered_function(runtime: Runtime, result: int, function: int) -> None:
-    require(function in runtime.symbols, Code.InvalidDeviceFunction)
+    require(function in runtime.symbols, ErrorCode.InvalidDeviceFunction)
     runtime.give(result, "Q", runtime.handle_for(runtime.symbols[function]))
 
 
 @serves("hipModuleGetGlobal")
 def module_variable(runtime: Runtime, address: int, size: int, module: int, name: int) -> None:
     require(name)
-    found = runtime.find(module, Module).variable(runtime.host.text(name), Code.NotFound)
+    found = runtime.find(module, Module).variable(runtime.host.text(name), ErrorCode.NotFound)
     for result, value in ((address, found.start), (size, len(found))):
         if result:
             runtime.give(result, "Q", value)
 
 
 def _variable(runtime: Runtime, on_host: int) -> range:
-    require(on_host in runtime.symbols, Code.InvalidSymbol)
+    require(on_host in runtime.symbols, ErrorCode.InvalidSymbol)
     module, name = runtime.symbols[on_host]
     return module.variable(name)
 

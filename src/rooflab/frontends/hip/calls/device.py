@@ -1,6 +1,6 @@
 """The device, its properties, and the last error."""
 
-from rooflab.frontends.hip.api import Code, Int, require, serves
+from rooflab.frontends.hip.api import ErrorCode, Int, require, serves
 from rooflab.frontends.hip.properties import value_of
 from rooflab.frontends.hip.runtime import Runtime
 
@@ -19,19 +19,19 @@ def take_hint(runtime: Runtime) -> None:
 
 @serves("hipDeviceGetLimit")
 def get_limit(runtime: Runtime, result: int, limit: Int) -> None:
-    require(limit in runtime.limits, Code.UnsupportedLimit)
+    require(limit in runtime.limits, ErrorCode.UnsupportedLimit)
     runtime.give(result, "Q", runtime.limits[limit])
 
 
 @serves("hipDeviceSetLimit")
 def set_limit(runtime: Runtime, limit: Int, value: int) -> None:
-    require(limit in runtime.limits, Code.UnsupportedLimit)
+    require(limit in runtime.limits, ErrorCode.UnsupportedLimit)
     runtime.limits[limit] = value
 
 
 @serves("hipSetDevice")
 def check_device(runtime: Runtime, device: Int) -> None:
-    require(device == 0, Code.InvalidDevice)
+    require(device == 0, ErrorCode.InvalidDevice)
 
 
 @serves("check_query")

@@ -1,36 +1,36 @@
 """Graphs, captured from streams or built node by node."""
 
-from rooflab.frontends.hip.api import Code, Dim3, Unsigned, require, serves
+from rooflab.frontends.hip.api import Dim3, ErrorCode, Unsigned, require, serves
 from rooflab.frontends.hip.calls.kernels import kernel_task
 from rooflab.frontends.hip.calls.memory import check_direction, copying, filling, is_pageable, rows
 from rooflab.frontends.hip.calls.streams import calling
 from rooflab.frontends.hip.launching import Shape
-from rooflab.frontends.hip.queues import Graph, Node, Task
+from rooflab.frontends.hip.queues import Node, Task, TaskGraph
 from rooflab.frontends.hip.runtime import Runtime
 
 
 class Executable:
     """A graph as it was when it was instantiated."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: TaskGraph) -> None:
         self.graph = graph.in_order()
 
 
-def _graph(runtime: Runtime, handle: int) -> Graph:
-    return runtime.find(handle, Graph, Code.InvalidValue)
+def _graph(runtime: Runtime, handle: int) -> TaskGraph:
+    return runtime.find(handle, TaskGraph, ErrorCode.InvalidValue)
 
 
 def _nodes(runtime: Runtime, address: int, count: int) -> list[Node]:
     require(address or not count)
-    return [runtime.find(each, Node, Code.InvalidValue) for each in runtime.host.unpack(f"{count}Q", address)]
+    return [runtime.find(each, Node, ErrorCode.InvalidValue) for each in runtime.host.unpack(f"{count}Q", address)]
 
 
 @serves("hipStreamBeginCapture")
 def begin_capture(runtime: Runtime, handle: int) -> None:
     stream = runtime.stream(handle)
-    require(stream is not runtime.queues.null, Code.StreamCaptureUnsupported)
-    require(not stream.captured_in, Code.IllegalState)
-    stream.captured_in = Graph()
+    require(stream is not runtime.queues.null, ErrorCode.StreamCaptureUnsupported)
+    require(not stream.captured_in, ErrorCode.IllegalState)
+    stream.captured_in = TaskGraph()
 
 
 @serves("hipStreamEndCapture")
@@ -48,13 +48,13 @@ def capture_status(runtime: Runtime, stream: int, result: int) -> None:
 @serves("hipGraphCreate")
 def create(runtime: Runtime, result: int, flags: Unsigned) -> None:
     require(not flags)
-    runtime.give(result, "Q", runtime.handle_for(Graph()))
+    runtime.give(result, "Q", runtime.handle_for(TaskGraph()))
 
 
-@serves("hipGraphDestroy", kind=Graph)
+@serves("hipGraphDestroy", kind=TaskGraph)
 @serves("hipGraphExecDestroy", kind=Executable)
 def destroy(runtime: Runtime, handle: int, kind: type) -> None:
-    runtime.destroy(handle, kind, Code.InvalidValue)
+    runtime.destroy(handle, kind, ErrorCode.InvalidValue)
 
 
 @serves("hipGraphInstantiate", "hipGraphInstantiateWithFlags")
@@ -64,13 +64,13 @@ def instantiate(runtime: Runtime, result: int, graph: int) -> None:
 
 @serves("hipGraphExecUpdate")
 def update(runtime: Runtime, executable: int, graph: int, _: int, result: int) -> None:
-    runtime.find(executable, Executable, Code.InvalidValue).graph = _graph(runtime, graph).in_order()
+    runtime.find(executable, Executable, ErrorCode.InvalidValue).graph = _graph(runtime, graph).in_order()
     runtime.give(result, "i", 0)
 
 
 @serves("hipGraphLaunch")
 def launch(runtime: Runtime, executable: int, stream: int) -> None:
-    runtime.queues.launch(runtime.find(executable, Executable, Code.InvalidValue).graph, runtime.stream(stream))
+    runtime.queues.launch(runtime.find(executable, Executable, ErrorCode.InvalidValue).graph, runtime.stream(stream))
 
 
 @serves("hipGraphGetNodes")

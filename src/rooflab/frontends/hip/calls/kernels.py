@@ -1,6 +1,6 @@
 """Launching kernels, and asking about their resources."""
 
-from rooflab.frontends.hip.api import Code, Dim3, Int, Lacking, Unsigned, require, serves
+from rooflab.frontends.hip.api import Dim3, ErrorCode, Int, Lacking, Unsigned, require, serves
 from rooflab.frontends.hip.calls.streams import record
 from rooflab.frontends.hip.front_end import signature_of
 from rooflab.frontends.hip.launching import Shape, blocks_on_a_unit, most_threads, prepared
@@ -15,7 +15,7 @@ _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 
 def function_at(runtime: Runtime, function: int) -> Symbol:
     """A kernel, by its stub on the host or by a module's handle."""
-    return runtime.symbols.get(function) or runtime.find(function, Symbol, Code.InvalidDeviceFunction)
+    return runtime.symbols.get(function) or runtime.find(function, Symbol, ErrorCode.InvalidDeviceFunction)
 
 
 def kernel_task(runtime: Runtime, function: int, shape: Shape, values: int, extra: int = 0) -> Task:
@@ -59,7 +59,7 @@ def push_configuration(runtime: Runtime, grid: Dim3, block: Dim3, lds_bytes: int
 
 @serves("__hipPopCallConfiguration")
 def pop_configuration(runtime: Runtime, grid: int, block: int, lds_bytes: int, stream: int) -> None:
-    require(runtime.thread.configurations, Code.InvalidConfiguration)
+    require(runtime.thread.configurations, ErrorCode.InvalidConfiguration)
     pushed = runtime.thread.configurations.pop()
     runtime.give(grid, "3I", *pushed[0])
     runtime.give(block, "3I", *pushed[1])
@@ -100,7 +100,7 @@ def launch_threads(
 ) -> None:  # fmt: skip
     """Its grid counts threads, not blocks."""
     block = Dim3(width, height, depth)
-    require(all(block), Code.InvalidConfiguration)
+    require(all(block), ErrorCode.InvalidConfiguration)
     counts, rests = zip(*(divmod(threads, size) for threads, size in zip((x, y, z), block, strict=True)), strict=True)
     if any(rests):
         raise Lacking("a grid whose last block is partial")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rooflab.frontends.hip.api import Code, HipError, Int, Unsigned, require, serves
+from rooflab.frontends.hip.api import ErrorCode, HipError, Int, Unsigned, require, serves
 from rooflab.frontends.hip.buffers import Buffer, BufferKind, Span
 from rooflab.frontends.hip.queues import Task
 from rooflab.frontends.hip.runtime import Runtime
@@ -33,7 +33,7 @@ def allocate_rows(runtime: Runtime, result: int, pitch: int, width: int, height:
 def _starting_at(runtime: Runtime, address: int, kinds: Sequence[str]) -> Buffer:
     buffer = runtime.buffers.at(address)
     if buffer is None or buffer.address != address or buffer.kind not in kinds:
-        raise HipError(Code.InvalidValue)
+        raise HipError(ErrorCode.InvalidValue)
     return buffer
 
 
@@ -62,7 +62,7 @@ def free_in_order(runtime: Runtime, address: int, stream: int) -> None:
 @serves("hipHostRegister")
 def register(runtime: Runtime, address: int, size: int) -> None:
     require(address and size)
-    require(runtime.buffers.span(address, 1).buffer is None, Code.HostMemoryAlreadyRegistered)
+    require(runtime.buffers.span(address, 1).buffer is None, ErrorCode.HostMemoryAlreadyRegistered)
     runtime.buffers.allocate(size, "registered", address)
 
 
@@ -70,7 +70,7 @@ def register(runtime: Runtime, address: int, size: int) -> None:
 def unregister(runtime: Runtime, address: int) -> None:
     require(address)
     found = [each for each in runtime.buffers.registered if each.origin == address]
-    require(found, Code.HostMemoryNotRegistered)
+    require(found, ErrorCode.HostMemoryNotRegistered)
     runtime.queues.wait_on_host()
     runtime.buffers.free(found[0])
 
@@ -93,7 +93,7 @@ def pointer_attributes(runtime: Runtime, result: int, address: int) -> None:
 @serves("hipMemGetAddressRange")
 def address_range(runtime: Runtime, start: int, size: int, address: int) -> None:
     if not (buffer := runtime.buffers.at(address)):
-        raise HipError(Code.NotFound)
+        raise HipError(ErrorCode.NotFound)
     runtime.give(start, "Q", buffer.address)
     runtime.give(size, "Q", buffer.allocation.nbytes)
 
@@ -116,7 +116,7 @@ def _flags_of(spans: Sequence[Span]) -> np.ndarray:
 
 
 def rows(runtime: Runtime, address: int, pitch: int, width: int, height: int) -> list[Span]:
-    require(width <= pitch, Code.InvalidPitchValue)
+    require(width <= pitch, ErrorCode.InvalidPitchValue)
     if not width or not height:
         return []
     whole = runtime.buffers.span(address, pitch * (height - 1) + width)
@@ -159,7 +159,9 @@ def is_pageable(spans: list[Span]) -> bool:
 
 def check_direction(direction: int) -> None:
     """HIP goes by the pointers, whichever direction is named."""
-    require(direction <= _DEFAULT_DIRECTION or direction == _DEVICE_TO_DEVICE_BY_ENGINE, Code.InvalidMemcpyDirection)
+    require(
+        direction <= _DEFAULT_DIRECTION or direction == _DEVICE_TO_DEVICE_BY_ENGINE, ErrorCode.InvalidMemcpyDirection
+    )
 
 
 @serves("hipMemcpy2D", stream=0, waits=True)
@@ -211,7 +213,7 @@ def copy_to_peer(
     stream: int,
     waits: bool,
 ) -> None:
-    require(target_device == source_device == 0, Code.InvalidDevice)
+    require(target_device == source_device == 0, ErrorCode.InvalidDevice)
     copy(runtime, target, source, size, Unsigned(0), stream, waits)
 
 

@@ -1,8 +1,8 @@
 """Streams, events and callbacks."""
 
-from rooflab.frontends.hip.api import Code, Int, Unsigned, require, serves
+from rooflab.frontends.hip.api import ErrorCode, Int, Unsigned, require, serves
 from rooflab.frontends.hip.host import Order
-from rooflab.frontends.hip.queues import Marker, Stream, Task
+from rooflab.frontends.hip.queues import HipStream, Marker, Task
 from rooflab.frontends.hip.runtime import Runtime
 
 _NON_BLOCKING, _DISABLE_TIMING = 1, 2
@@ -22,8 +22,8 @@ def create_stream(runtime: Runtime, result: int, flags: Unsigned, priority: Int)
 @serves("hipStreamDestroy")
 def destroy_stream(runtime: Runtime, handle: int) -> None:
     """HIP waits for its work."""
-    require(handle, Code.InvalidHandle)
-    stream = runtime.destroy(handle, Stream, Code.ContextIsDestroyed)
+    require(handle, ErrorCode.InvalidHandle)
+    stream = runtime.destroy(handle, HipStream, ErrorCode.ContextIsDestroyed)
     stream.captured_in = None
     runtime.queues.wait_on_host(stream)
     runtime.queues.all.remove(stream)
@@ -81,8 +81,8 @@ def synchronize_event(runtime: Runtime, event: int) -> None:
 def elapsed_time(runtime: Runtime, result: int, start: int, stop: int) -> None:
     require(result)
     for event in (runtime.find(start, Marker), runtime.find(stop, Marker)):
-        require(event.is_recorded and event.is_timed, Code.InvalidHandle)
-        require(not runtime.queues.is_waiting(event), Code.NotReady)
+        require(event.is_recorded and event.is_timed, ErrorCode.InvalidHandle)
+        require(not runtime.queues.is_waiting(event), ErrorCode.NotReady)
     runtime.give(result, "f", _ELAPSED_MS * (start != stop))
 
 
