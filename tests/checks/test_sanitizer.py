@@ -206,10 +206,20 @@ def errors(launch, arch="gfx942"):
     return {each.rule: each for one in launches for each in one.findings if each.severity == "error"}
 
 
+def lacking(found):
+    """The halves of a hand-over that the findings miss. Any other finding is given whole."""
+    return [re.sub(r".*with no fence between them: the (\w+) .*", r"\1", each.message) for each in found.values()]
+
+
+def omitted_after_an_atomic(arch):
+    """On RDNA, Triton 3.8 passes an atomic's result to the other waves through a barrier with no invalidation."""
+    return ["reader"] if arch == "gfx1201" and triton.__version__.startswith("3.8") else []
+
+
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
 def test_a_lock_orders_what_it_encloses(arch):
     total, lock = zeros(256), zeros(1, dtype=torch.int32)
-    assert errors(lambda: locked_sum[(70,)](total, lock, True, True), arch) == {}
+    assert lacking(errors(lambda: locked_sum[(70,)](total, lock, True, True), arch)) == omitted_after_an_atomic(arch)
     assert total.unique().tolist() == [70]
     assert list(errors(lambda: locked_sum[(3,)](total, lock, True, False), arch)) == ["race"]
     stuck = errors(lambda: locked_sum[(3,)](total, lock, False, True), arch)
@@ -219,7 +229,9 @@ def test_a_lock_orders_what_it_encloses(arch):
 @pytest.mark.parametrize("step", [-1, 1])
 def test_programs_may_wait_for_each_other_across_batches(step):
     values, flags = zeros(70), zeros(70, dtype=torch.int32)
-    assert errors(lambda: chain[(70,)](values, flags, step, num_warps=16)) == {}
+    # Before llvm-project#178316, the wait after a write-back was dropped where nothing else was in flight.
+    omitted = ["writer"] if triton.__version__.startswith(("3.6", "3.7")) else []
+    assert lacking(errors(lambda: chain[(70,)](values, flags, step, num_warps=16))) == omitted
     assert values.unique().tolist() == [7]
 
 
@@ -244,7 +256,7 @@ def test_a_ticket_needs_its_fences_and_a_barrier(arch, monkeypatch):
         tensors = zeros(512), zeros(1, dtype=torch.int32), zeros(256)
         return errors(lambda: last_one_sums[(2,)](*tensors, sem), arch)
 
-    assert run("acq_rel") == {}
+    assert lacking(run("acq_rel")) == omitted_after_an_atomic(arch)
     assert "no fence" in run("relaxed")["race"].message
     take_out(monkeypatch, r"(?s)\ts_barrier[^\n]*(?=.*_atomic_add)")
     assert "`parts_ptr`" in run("acq_rel")["race"].message

@@ -24,7 +24,8 @@ FIXES = {
     "race between waves": "put `tl.debug_barrier()` between the two, or keep the value in a variable",
     "race between workgroups": "give each program its own elements, or use an atomic or a second kernel",
     "race past a barrier": "put `tl.debug_barrier()` between the two: the barriers of a reduction order only LDS",
-    "race without a release": 'signal with `sem="release"` or the default, and with the default `scope`',
+    "race without a release": 'signal with `sem="release"` or the default, and with the default `scope`; '
+    "if it has those, use Triton 3.8 or later",
     "race without an acquire": 'wait with `sem="acquire"` or the default, and with the default `scope`; '
     "if it has those, put `tl.debug_barrier()` after the wait",
     "race between lanes": "mask all but one of the elements that share an address, or use an atomic",
