@@ -13,11 +13,10 @@ from rooflab.backends.events import Run
 from rooflab.errors import RooflabError
 from rooflab.frontends.hip.sources import SUFFIXES, SourceFiles
 from rooflab.hardware import Gpu, example_gpu
-from rooflab.isa.bundles import LIMIT_BYTES, reader_of, targets_in
+from rooflab.isa.bundles import LIMIT_BYTES, is_code_object, reader_of, targets_in
 from rooflab.isa.places import TEXT_FOLDER
 
 ProgramKind = Literal["text", "sources", "executable", "code object"]
-_AMDGPU = (224).to_bytes(2, "little")
 
 
 def kind_of(subject: Any) -> ProgramKind | None:
@@ -35,7 +34,7 @@ def kind_of(subject: Any) -> ProgramKind | None:
         with path.open("rb") as file:
             start = file.read(20)
         if start.startswith(b"\x7fELF"):
-            return "code object" if start[18:] == _AMDGPU else "executable"
+            return "code object" if is_code_object(reader_of(start)) else "executable"
     return None
 
 

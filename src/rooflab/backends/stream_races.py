@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rooflab.checks.footprint import Footprint
-from rooflab.frontends.streams import KernelUse, MemoryUse, Streams, reporting_races
+from rooflab.frontends.streams import KernelUse, Streams, reporting_races, uses_of
 from rooflab.frontends.torch.addresses import TensorMemory
 from rooflab.frontends.torch.sides import unseen
 from rooflab.frontends.torch.streams import view_use
@@ -31,9 +31,4 @@ class StreamRaces:
                 )
                 return
             storages = {self._memory.allocation(each.untyped_storage()): each.untyped_storage() for _, each in tensors}
-        uses = []
-        for (allocation, kind), (place, pointer, touched) in footprint.touched.items():
-            if pointer and allocation in storages:
-                name, storage = pointer.name, storages[allocation]
-                uses.append((storage, MemoryUse(kind != "read", touched.view, KernelUse(launch, name, kind, place))))
-        self.streams.run(uses)
+        self.streams.run([(storages[each], use) for each, use in uses_of(launch, footprint) if each in storages])

@@ -7,14 +7,16 @@ to another stream, and a wait on the host carries it to all the work that is que
 import itertools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rooflab.checks.footprint import Footprint
 from rooflab.checks.rules import Fault
 from rooflab.emulator.accesses import VERBS
+from rooflab.emulator.memory import Allocation
 from rooflab.isa.places import Place
 from rooflab.launch import Launch
 
@@ -54,6 +56,13 @@ class MemoryUse(NamedTuple):
     writes: bool
     touched: Callable[[], np.ndarray]
     user: KernelUse | str
+
+
+def uses_of(launch: Launch, footprint: Footprint) -> Iterator[tuple[Allocation, MemoryUse]]:
+    """Memory that no argument points to is a variable of the kernel's image."""
+    for (allocation, kind), (place, pointer, touched) in footprint.touched.items():
+        user = KernelUse(launch, pointer.name if pointer else "a variable", kind, place)
+        yield allocation, MemoryUse(kind != "read", touched.view, user)
 
 
 class Streams:

@@ -31,6 +31,11 @@ def reader_of(data: bytes) -> ReadBytes:
     return lambda offset, size: data[offset : offset + size]
 
 
+def is_code_object(read: ReadBytes) -> bool:
+    """Whether it is an ELF file for an AMD GPU."""
+    return read(0, 4) == _ELF and read(18, 2) == struct.pack("<H", 224)
+
+
 def targets_in(read: ReadBytes) -> list[str]:
     return list(_entries(read)[1])
 
@@ -55,7 +60,7 @@ def _entries(read: ReadBytes) -> tuple[ReadBytes, dict[str, tuple[int, int]]]:
 
 def _alone(read: ReadBytes) -> dict[str, tuple[int, int]]:
     """The table of its sections is the last part of an ELF file."""
-    if read(0, 4) != _ELF or read(18, 2) != struct.pack("<H", 224):
+    if not is_code_object(read):
         raise RooflabError("this is neither an AMD code object nor an offload bundle")
     table, flags, size, count = struct.unpack("<QI6xHH", read(40, 22))
     if flags & 0xFF not in TARGETS:

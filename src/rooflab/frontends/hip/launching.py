@@ -24,7 +24,7 @@ from rooflab.frontends.hip.modules import Symbol
 from rooflab.frontends.hip.queues import Task
 from rooflab.frontends.hip.runtime import Ended, Runtime
 from rooflab.frontends.stand_in import Progress, Withdrawn
-from rooflab.frontends.streams import KernelUse, MemoryUse
+from rooflab.frontends.streams import uses_of
 from rooflab.hardware import Gpu
 from rooflab.hardware.occupancy import MAX_THREADS
 from rooflab.hardware.target import Target
@@ -214,9 +214,5 @@ def _run(
         runtime.has_guessed |= any(each and not each.is_on_device for each in writable)
         for allocation in stores.allocations | {each.allocation for each in writable if each}:
             allocation.data = None
-    uses = []
-    for (allocation, kind), (place, pointer, touched) in footprint.touched.items():
-        use = KernelUse(launch, pointer.name if pointer else "a variable", kind, place)
-        uses.append((allocation, MemoryUse(kind != "read", touched.view, use)))
-    runtime.streams.run(uses)
+    runtime.streams.run(list(uses_of(launch, footprint)))
     return launch

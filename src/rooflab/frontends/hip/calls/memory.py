@@ -140,7 +140,6 @@ def copying(
     runtime: Runtime, targets: list[Span], sources: list[Span], given: list[np.ndarray | None] | None = None
 ) -> Task:
     """`given` has what the sources held when the copy was asked for, if that is what counts."""
-    targets, sources = _paired(targets, sources)
 
     def task() -> None:
         _use(runtime, "a copy", sources, targets)
