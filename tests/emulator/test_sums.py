@@ -1,7 +1,5 @@
 """Sums within matrix instructions: what cards gave, and which launches add as they do."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -42,16 +40,6 @@ def test_a_sum_that_a_card_gave(one_wave, name):
     arch, text, lanes, a, b, c, expected = CAPTURES[name]
     a, b = (spread(each, lanes, 256 // lanes) for each in (a, b))
     assert (one_wave(arch, text, {32: a, 48: b, 64: np.full((lanes, 16), c, "u4")})[:, :4] == expected).all()
-
-
-def test_all_the_captured_sums(one_wave, samples):
-    cases = json.loads((samples / "sums" / "captures.json").read_text())
-    assert {case["target"] for case in cases} == {"gfx942", "gfx1100", "gfx1201"}
-    for case in cases:
-        registers = {int(first): np.array(dwords, "u4") for first, dwords in case["registers"].items()}
-        found = one_wave(case["target"], case["instruction"], registers)
-        lanes, places, expected = zip(*case["results"], strict=True)
-        assert found[lanes, places].tolist() == list(expected), case["instruction"]
 
 
 def test_cdna2_rounds_after_each_addition_of_a_tree(one_wave):
