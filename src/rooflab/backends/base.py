@@ -159,6 +159,7 @@ class Backend(StandIn):
         from rooflab.frontends.threads import in_every_thread
         from rooflab.frontends.torch.compiled import noticing_compiled_code
         from rooflab.frontends.torch.cuda import absent_cuda
+        from rooflab.frontends.torch.extensions import running_extensions
         from rooflab.frontends.unraised import noticing_unittest
 
         ACTIVE.append(self)
@@ -166,6 +167,7 @@ class Backend(StandIn):
             with (
                 launching_on(self),
                 noticing_compiled_code(self, self.tensors.sides.on_gpu),
+                running_extensions(self),
                 absent_cuda(self.gpu, self.streams, self.read_placeholder, self.replay_graph, self._start_runtime),
                 self.tensors.installed(),
                 in_every_thread(self, self.tensors.modes),

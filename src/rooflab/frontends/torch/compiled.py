@@ -1,4 +1,4 @@
-"""Notices the ways to the GPU that do not pass through Triton's launcher: `torch.compile` and C++ extensions."""
+"""Notices `torch.compile`, whose kernels do not pass through Triton's launcher."""
 
 import contextlib
 import functools
@@ -31,7 +31,6 @@ def _here() -> str:
 def noticing_compiled_code(stand_in: StandIn, on_gpu: Callable[[torch.Tensor], bool]) -> Iterator[None]:
     """Within, a compiled function runs as it was written, and gets an entry: its generated kernels are not checked."""
     from torch._dynamo import eval_frame
-    from torch.utils import cpp_extension
 
     compile_, tell_once = torch.compile, functools.cache(stand_in.tell)
 
@@ -62,23 +61,7 @@ def noticing_compiled_code(stand_in: StandIn, on_gpu: Callable[[torch.Tensor], b
             what = f"{_here()} calls a function under torch.compile, whose generated kernels are not checked"
             tell_once(Entry("compiled region", "unchecked", what, "to check the rest, set TORCH_COMPILE_DISABLE=1"))
 
-    def refusing(what: str) -> Callable[..., Any]:
-        remedy = "deselect that code, or call a Triton kernel in its place"
-        return lambda *args, **kwargs: stand_in.refuse("operator", f"{_here()} {what}, which cannot run here", remedy)
-
-    def building(build: Callable[..., Any]) -> Callable[..., Any]:
-        def build_for_the_host(*args: Any, **kwargs: Any) -> Any:
-            sources = map(str, args[1] if isinstance(args[1], list | tuple) else args[1:2])
-            if kwargs.get("with_cuda") or any(each.endswith((".cu", ".hip")) for each in sources):
-                refusing("builds a C++ extension for the GPU")()
-            return build(*args, **kwargs)
-
-        return build_for_the_host
-
     with contextlib.ExitStack() as undo:
         undo.enter_context(mock.patch.object(torch, "compile", compile_nothing))
         undo.enter_context(mock.patch.object(eval_frame, "_callback_from_stance", run_as_written))
-        if hasattr(torch.cuda, "_compile_kernel"):
-            undo.enter_context(mock.patch.object(torch.cuda, "_compile_kernel", refusing("compiles a C++ kernel")))
-        undo.enter_context(mock.patch.object(cpp_extension, "_jit_compile", building(cpp_extension._jit_compile)))
         yield

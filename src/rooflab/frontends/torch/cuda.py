@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from importlib import import_module
@@ -14,6 +13,7 @@ import torch
 
 from rooflab.errors import RooflabError
 from rooflab.frontends.streams import Streams
+from rooflab.frontends.torch.graphs import abandon_capture, graph_api, refuse_in_capture
 from rooflab.frontends.torch.streams import stream_api
 from rooflab.hardware import Gpu
 from rooflab.hardware.target import Target
@@ -39,42 +39,12 @@ def _nothing(*args: object, **kwargs: object) -> None:
 
 
 class _Inert:
-    """A context manager or a graph's handle: with one device, there is nothing for it to do."""
+    """A context manager that chooses a device: with one device, there is nothing for it to do."""
 
-    __init__ = __exit__ = reset = pool = _nothing
+    __init__ = __exit__ = _nothing
 
     def __enter__(self) -> "_Inert":
         return self
-
-
-class _Capture(threading.local):
-    is_under_way = False
-
-
-_capture = _Capture()
-
-
-def refuse_in_capture(what: str) -> None:
-    """For a call that waits for the GPU. While a graph is captured, its work has not run."""
-    if _capture.is_under_way:
-        raise RuntimeError(f"operation not permitted when stream is capturing: {what} waits for the GPU")
-
-
-class _Graph(_Inert):
-    """A graph, or the context manager that captures one."""
-
-    def capture_begin(self, *args: object, **kwargs: object) -> None:
-        _capture.is_under_way = True
-
-    def capture_end(self, *args: object, **kwargs: object) -> None:
-        _capture.is_under_way = False
-
-    def __enter__(self) -> "_Graph":
-        self.capture_begin()
-        return self
-
-    def __exit__(self, *error: object, **kwargs: object) -> None:
-        self.capture_end()
 
 
 class _HostGenerator(torch.Generator):
@@ -165,7 +135,7 @@ def absent_cuda(
     # torch imports this on demand, and it takes stock of torch.cuda's functions then: it must see the real ones.
     import_module("torch._dynamo")
     target = Target.of(gpu)
-    properties = _properties(gpu, target)
+    properties, graphs = _properties(gpu, target), graph_api(streams, replay)
 
     def do_bench(fn: Callable[[], object], *args: object, **options: Any) -> Any:
         streams.wait_on_host()
@@ -178,7 +148,7 @@ def absent_cuda(
 
     def do_bench_cudagraph(fn: Callable[[], object], *args: object, **options: Any) -> Any:
         fn()  # The warm-up, in which it may tune and fill its caches.
-        with Graph():
+        with graphs["graph"](graphs["CUDAGraph"]()):
             return do_bench(fn, *args, **options)
 
     def elapsed_ms() -> float:
@@ -188,17 +158,6 @@ def absent_cuda(
     def synchronize(*args: object, **kwargs: object) -> None:
         refuse_in_capture("synchronize()")
         streams.wait_on_host()
-
-    class Graph(_Graph):
-        """What it captures runs at once, but on a card only when it is replayed. So it races with nothing here."""
-
-        def capture_begin(self, *args: object, **kwargs: object) -> None:
-            streams.wait_on_host()
-            super().capture_begin()
-
-        def capture_end(self, *args: object, **kwargs: object) -> None:
-            streams.wait_on_host()
-            super().capture_end()
 
     def memory(*_: object) -> tuple[int, int]:
         if not hasattr(properties, "total_memory"):
@@ -215,8 +174,7 @@ def absent_cuda(
         **stream_api(streams, DEVICE, elapsed_ms),
         "_lazy_init": start_runtime,
         "synchronize": synchronize,
-        "graph": Graph,
-        "CUDAGraph": type("CUDAGraph", (Graph,), {"replay": staticmethod(replay)}),
+        **graphs,
         "get_device_properties": always(properties),
         "get_device_name": always(properties.name),
         "get_device_capability": always((properties.major, properties.minor)),
@@ -230,7 +188,6 @@ def absent_cuda(
         "get_rng_state": lambda *_: torch.get_rng_state(),
         "set_rng_state": lambda state, *_: torch.set_rng_state(state),
         "is_bf16_supported": always(True),
-        "is_current_stream_capturing": lambda: _capture.is_under_way,
         "mem_get_info": memory,
         "memory_summary": always(""),
         "memory_stats": always(defaultdict(int)),
@@ -249,7 +206,7 @@ def absent_cuda(
         undo.enter_context(mock.patch.object(torch.profiler.profile, "__init__", _host_profile))
         timers: dict[str, Any] = {"do_bench": do_bench, "do_bench_cudagraph": do_bench_cudagraph}
         undo.enter_context(mock.patch.multiple("triton.testing", **timers))
-        undo.callback(setattr, _capture, "is_under_way", False)
+        undo.callback(abandon_capture)
         yield
 
 

@@ -17,7 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 
 from rooflab.frontends.stand_in import StandIn
 from rooflab.frontends.torch.autocast import autocast
-from rooflab.frontends.torch.cuda import DEVICE, check_generator, refuse_in_capture
+from rooflab.frontends.torch.cuda import DEVICE, check_generator
+from rooflab.frontends.torch.graphs import refuse_in_capture
 from rooflab.frontends.torch.operators import Registered
 from rooflab.frontends.torch.sides import Side, Sides, each_tensor, storage_of, tensors_in, unseen, written_by
 from rooflab.frontends.torch.streams import view_use
