@@ -32,7 +32,8 @@ if TYPE_CHECKING:
 class Settings:
     """Which backend runs the code, and how. A dry run passes over all but `kernels`, if there are any.
 
-    Unless it is `limited`, an emulated launch may take any time.
+    Unless it is `limited`, an emulated launch may take any time. `strict`, `ignored` and `baseline` are the options
+    that change a verdict. They are here because pytest's tests get their verdicts in the process that runs them.
     """
 
     emulate: bool = False
@@ -41,6 +42,9 @@ class Settings:
     kernels: frozenset[str] = frozenset()
     probe: Probe | None = None
     matrix_sums: MatrixSums = "auto"
+    strict: bool = False
+    ignored: frozenset[str] = frozenset()
+    baseline: str | None = None
 
     @property
     def mode(self) -> Mode:
