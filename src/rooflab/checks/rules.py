@@ -21,6 +21,7 @@ RULES = {
     "missing-wait": ("error", "porting.md#the-numbers-are-wrong"),
     "uninitialized": ("error", "porting.md#the-numbers-are-wrong"),
     "lane-mask": ("error", "{family}.md#execution-model"),
+    "divergent-barrier": ("error", "{family}.md#execution-model"),
     "fp8-range": ("error", "{family}.md#fp8"),
     "deadlock": ("error", "{family}.md#execution-model"),
     "device-assert": ("error", "porting.md#the-numbers-are-wrong"),
