@@ -16,7 +16,7 @@ PACKAGE = Path(rooflab.__file__).parent
 LAYERS = [
     "errors", "verdict", "files", "progress", "process", "store", "hardware", "models", "profiles", "isa", "user_code",
     "emulator", "checks", "dry", "predict", "examine", "launch", "frontends", "backends", "kernels", "ops", "measure",
-    "report", "publish", "api", "cli", "__main__",
+    "report", "suite", "publish", "api", "cli", "__main__",
 ]  # fmt: skip
 UNIX_MODULES = {"fcntl", "grp", "pty", "pwd", "resource", "termios"}
 UNIX_NAMES = {"fork", "forkpty", "SIGALRM", "alarm", "setitimer", "getuid", "geteuid", "symlink", "symlink_to"}

@@ -1,4 +1,7 @@
-"""GPU kernel performance for AMD Instinct and Radeon."""
+"""GPU kernel performance for AMD Instinct and Radeon.
+
+PYTEST_DONT_REWRITE: `rooflab emulate -m pytest` imports this package first, which pytest would otherwise warn about.
+"""
 
 from importlib import import_module
 from typing import Any

@@ -15,6 +15,7 @@ from pathlib import Path
 from rooflab.backends.base import Backend
 from rooflab.backends.events import Receiver, Sender
 from rooflab.frontends.processes import Processes, events_file
+from rooflab.frontends.rocm.home import with_rocm
 from rooflab.frontends.stand_in import Event, Progress, Tell
 from rooflab.process import PARENT_VARIABLE
 from rooflab.process.serving import messages
@@ -49,6 +50,28 @@ class _Outbox:
         return Sender(write)
 
 
+class _News:
+    """Follows the files of this process's descendants as they grow, to tell a test what its children did."""
+
+    def __init__(self, backend: Backend, processes: Processes) -> None:
+        self._backend, self._processes, self._events = backend, processes, list[Event]()
+        self._read: dict[Path, tuple[int, Receiver]] = {}
+
+    def __call__(self) -> list[Event]:
+        for entry in self._processes.entries(at_the_end=False):
+            self._backend.tell(entry)
+        for path in self._processes.files():
+            offset, receive = self._read.get(path) or (0, Receiver(self._events.append))
+            with path.open("rb") as file:
+                file.seek(offset)
+                for event in messages(file):
+                    receive(event)
+                    offset = file.tell()
+            self._read[path] = offset, receive
+        news, self._events[:] = list(self._events), []
+        return news
+
+
 @contextlib.contextmanager
 def with_children(backend: Backend) -> Iterator[None]:
     """Within, `backend` is installed, here and in every Python process that is started."""
@@ -57,6 +80,7 @@ def with_children(backend: Backend) -> Iterator[None]:
     settings = base64.b64encode(pickle.dumps(recipe)).decode()
     backend.tell, owner = _Outbox(folder, os.getpid(), tell), os.getpid()
     processes = Processes(backend, folder, settings)
+    backend.news_of_children = _News(backend, processes)
     try:
         with backend.installed(), processes.installed():
             yield
@@ -77,9 +101,11 @@ def join_parent() -> None:
     folder, kind, gpu, settings = pickle.loads(base64.b64decode(text))
     backend = kind(gpu, _Outbox(folder, None, print), settings)
     processes = Processes(backend, folder, text)
+    backend.news_of_children = _News(backend, processes)
     # They are never taken down: the child's own exit handlers may still launch.
     _UNTIL_EXIT.enter_context(backend.installed())
     _UNTIL_EXIT.enter_context(processes.installed())
+    _UNTIL_EXIT.enter_context(with_rocm(gpu))
     backend.tell(Progress("started"))  # This makes its file, by which the parent knows that it has the GPU.
 
     def leave() -> None:

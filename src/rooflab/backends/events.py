@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from rooflab.frontends.stand_in import Event, Placeholder, Progress, Tell, Withdrawn
+from rooflab.checks.rules import Finding
+from rooflab.frontends.stand_in import Event, FoundIn, Placeholder, Progress, Tell, Withdrawn
 from rooflab.hardware import Gpu
 from rooflab.isa.places import Place
 from rooflab.launch import DistinctLaunches, Launch
@@ -73,6 +74,7 @@ class Run:
     is_only_code: bool = False
     launches: DistinctLaunches = field(default_factory=DistinctLaunches)
     _entries: dict[Hashable, Entry] = field(default_factory=dict)
+    _tests: dict[Hashable, set[str]] = field(default_factory=dict)
 
     @property
     def entries(self) -> list[Entry]:
@@ -83,6 +85,10 @@ class Run:
         """Where and why the script or a test did not reach its end."""
         return [each.text for each in self.entries if is_stop(each)]
 
+    def tests_with(self, launch: Launch, finding: Finding) -> list[str]:
+        """The names of pytest's tests in which that launch had that finding."""
+        return sorted(self._tests.get(FoundIn.key_of(launch, finding), ()))
+
     def add(self, event: Event) -> None:
         if isinstance(event, Launch):
             self.launches.add(event)
@@ -92,6 +98,8 @@ class Run:
             self._entries.pop(event.key, None)
         elif isinstance(event, Placeholder):
             self.placeholders.append(event.place)
+        elif isinstance(event, FoundIn):
+            self._tests.setdefault(event.key, set()).add(event.test)
 
 
 def telling(run: Run, show: Callable[[str], None]) -> Tell:

@@ -18,11 +18,14 @@ from rooflab.backends.children import with_children
 from rooflab.backends.dry_run import DryRun, dry
 from rooflab.backends.emulation import Emulation
 from rooflab.backends.events import Receiver, Run, Sender, telling
+from rooflab.backends.terminal import lent_terminal, take_terminal
 from rooflab.errors import MachineError, RooflabError, is_out_of_host_memory, machine_error
-from rooflab.frontends.stand_in import Event, Tell, ending
+from rooflab.frontends.rocm.home import with_rocm
+from rooflab.frontends.stand_in import Event, Progress, Tell, ending
 from rooflab.hardware import Gpu
 from rooflab.hardware.target import require_triton
-from rooflab.process import NO_GPU, Child, Copies, Died, in_child, send, step
+from rooflab.hardware.versions import torch_runtime
+from rooflab.process import NO_GPU, Child, Copies, Died, send, step
 from rooflab.progress import status_line
 from rooflab.user_code import execute, read_source
 from rooflab.verdict import Entry
@@ -77,18 +80,21 @@ def run_in_child(job: Job, gpus: Sequence[Gpu], settings: Settings, timeout_s: f
     What it prints goes to standard error. The launches that were reported before a crash or a hang are kept.
     """
     runs = {gpu.id: Run(gpu) for gpu in gpus}
-    work = functools.partial(_for_each_gpu, job, gpus, settings, timeout_s)
-    with status_line() as show:
+    with status_line() as show, lent_terminal() as terminal:
+        work = functools.partial(_for_each_gpu, job, gpus, settings, timeout_s, terminal)
         receivers = {name: Receiver(telling(run, show)) for name, run in runs.items()}
         try:
-            for gpu, event in in_child(work, None, {**NO_GPU, "MPLBACKEND": "Agg"}):
-                receivers[gpu](event)
+            with Child(None, {**hiding_real_gpus(), "MPLBACKEND": "Agg"}, descriptors=terminal) as child:
+                for gpu, event in child.run(work):
+                    receivers[gpu](event)
         except Died as error:
             raise MachineError(f"the process that loads torch and Triton failed: {error}") from None
     return list(runs.values())
 
 
-def _for_each_gpu(job: Job, gpus: Sequence[Gpu], settings: Settings, timeout_s: float | None) -> Iterator[Any]:
+def _for_each_gpu(
+    job: Job, gpus: Sequence[Gpu], settings: Settings, timeout_s: float | None, terminal: tuple[int, ...]
+) -> Iterator[Any]:
     """torch and Triton load once, and each GPU gets a copy of this process."""
     gc.disable()  # The collector would take a third of the time of these imports.
     require_triton()
@@ -98,23 +104,35 @@ def _for_each_gpu(job: Job, gpus: Sequence[Gpu], settings: Settings, timeout_s: 
     gc.enable()
     for gpu in gpus:
         with Child(timeout_s, copy=True) as child:
+            work = functools.partial(_in_copy, job, gpu, settings, terminal)
             try:
-                yield from ((gpu.id, event) for event in child.run(functools.partial(_in_copy, job, gpu, settings)))
+                yield from ((gpu.id, event) for event in child.run(work))
             except Died as error:
                 hung = f"it was still running after {timeout_s or 0:g} s (see --timeout)"
                 died = error.reason if error.during == "running" else str(error)
                 yield gpu.id, Entry("script", "unchecked", hung if error.hung else died, is_exit_status=not error.hung)
 
 
-def _in_copy(job: Job, gpu: Gpu, settings: Settings) -> Iterator[Event]:
+def hiding_real_gpus() -> dict[str, str]:
+    """The variables for that. They are set only where torch could use one, since libraries read them too."""
+    return NO_GPU if torch_runtime() else {}
+
+
+def seed_generators() -> None:
+    """So that runs repeat."""
     import numpy as np
     import torch
 
-    step("running")
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
+
+
+def _in_copy(job: Job, gpu: Gpu, settings: Settings, terminal: tuple[int, ...]) -> Iterator[Event]:
+    step("running")
+    seed_generators()
+    take_terminal(terminal, on_prompt=lambda: send(Progress("")))
     with Copies() as copies:
-        _run(job, gpu, settings, Sender(send), copies)
+        _run(job._replace(function=with_rocm(gpu)(job.function)), gpu, settings, Sender(send), copies)
     yield from ()
 
 
@@ -173,14 +191,12 @@ def _run_tests(arguments: Sequence[str]) -> None:
         count = 0
 
         def pytest_runtest_logreport(self, report: Any) -> None:
-            # A test whose worker crashed has no entry.
-            self.count += report.failed and report.when in ("setup", "call", "teardown", "collect")
-            self.crashed |= report.failed and report.when == "???"
+            self.count += report.failed
 
-        crashed, pytest_collectreport = False, pytest_runtest_logreport
+        pytest_collectreport = pytest_runtest_logreport
 
     status = pytest.main(list(arguments), plugins=[failures := Failures()])
     if status == pytest.ExitCode.USAGE_ERROR:
         raise BadInput("pytest refused its arguments; its message is above")
-    if not failures.count or failures.crashed:
+    if not failures.count:
         sys.exit(int(status))

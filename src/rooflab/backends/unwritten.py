@@ -107,6 +107,9 @@ class Unwritten(Watcher):
     def settle(self, results: object, arguments: object) -> None:
         """A function's caller reads its results and its arguments."""
         self._leave(tensors_in((results, arguments)), "is returned")
+        # The next test reports its own.
+        self._reported.clear()
+        self._before_any_launch.clear()
 
     def _leave(self, tensors: list[torch.Tensor], use: str) -> None:
         """Whole tensors go out of sight. Global memory that was at most copied may be padding, and still has poison."""

@@ -16,7 +16,7 @@ from rooflab.cli.options import add_gpu, add_size
 from rooflab.errors import RooflabError
 from rooflab.files import bundled
 from rooflab.report.inspection import Inspection
-from rooflab.report.table import Report
+from rooflab.report.table import Blocks, Report
 
 
 def _arguments(parser: argparse.ArgumentParser, default_size: str) -> None:
@@ -69,6 +69,8 @@ def _command(command: Callable[..., Inspection], args: argparse.Namespace, **own
         cflags=args.cflags, **own,
     )  # fmt: skip
     tables = list(report.tables)
+    if command is emulate and args.module == "pytest" and not args.kernel:  # A suite's launches would fill pages.
+        tables = [each for each in tables[:-1] if isinstance(each, Blocks)] + tables[-1:]
     if any(launch["findings"] for launch in report.launches):
         tables[-1] = replace(tables[-1], notes=[*tables[-1].notes, f"The guides are in {bundled('knowledge')}{os.sep}"])
     if args.assembly:

@@ -26,7 +26,7 @@ from rooflab.verdict import Entry
 
 _STARTUP = str(Path(__file__).with_name("startup"))
 _PLUGIN = "rooflab.frontends.pytest_plugin"
-# Tells which call started a process, even where a shell lies between them.
+# Tells which call started a process, even where a shell lies between them. It begins with its parent's own.
 _STARTED_BY = "ROOFLAB_STARTED_BY"
 _GPU_LIBRARIES = ("libtorch", "libtriton", "libamdhip64")
 _LOOK_EVERY_S = 0.2  # Less than any of those takes to load and be used.
@@ -61,6 +61,7 @@ class Processes:
     def __init__(self, stand_in: StandIn, folder: Path, settings: str) -> None:
         self._stand_in, self._folder, self._settings = stand_in, folder, settings
         self._started: list[_Started] = []
+        self._tag = os.environ.get(_STARTED_BY, "")
         self._loaded: dict[int, str] = {}  # The command of each process that has loaded a library for the GPU.
         self._earlier: list[psutil.Process] = []
         self._ended = threading.Event()
@@ -85,7 +86,7 @@ class Processes:
             if self._watcher.ident is None:
                 self._earlier = psutil.Process().children(recursive=True)
                 _start_thread(self._watcher)
-        return os.urandom(4).hex()
+        return self._tag + os.urandom(4).hex()
 
     def _add(self, tag: str, pid: int, status: Callable[[], int | None], is_daemon: bool = False) -> None:
         file, line = calling_line()
@@ -110,7 +111,7 @@ class Processes:
             self._add(tag, process.pid, process.poll)
 
         def start_with_gpu(process: Any) -> None:
-            with _environment({_STARTED_BY: (tag := self._starting())}):
+            with with_variables({_STARTED_BY: (tag := self._starting())}):
                 start(process)
             # `close()` would take the exit status with it, so this asks the object underneath.
             self._add(tag, process.pid, process._popen.poll, process.daemon)
@@ -122,7 +123,7 @@ class Processes:
         plugins = ",".join(dict.fromkeys(filter(None, [*os.environ.get("PYTEST_PLUGINS", "").split(","), _PLUGIN])))
         try:
             with (
-                _environment(_variables(os.environ, self._settings) | {"PYTEST_PLUGINS": plugins}),
+                with_variables(_variables(os.environ, self._settings) | {"PYTEST_PLUGINS": plugins}),
                 mock.patch.object(subprocess.Popen, "__init__", popen_with_gpu),
                 mock.patch.object(multiprocessing.process.BaseProcess, "start", start_with_gpu),
                 mock.patch.object(os, "system", system),
@@ -131,16 +132,24 @@ class Processes:
         finally:
             self._ended.set()
 
-    def entries(self) -> Iterator[Entry]:
-        """What there is to say of the processes themselves, once the user's code has ended."""
+    def files(self) -> list[Path]:
+        """Those of the processes that this one has started, and of their children in turn."""
+        return [path for path in self._folder.glob(f"{self._tag}*") if not path.name.endswith(f"-{os.getpid()}")]
+
+    def entries(self, at_the_end: bool = True) -> Iterator[Entry]:
+        """What there is to say of the processes themselves. Before the end, only of those that are over, and once."""
         files = [path.name.rpartition("-") for path in self._folder.glob("*")]
         tags, pids = {tag for tag, _, _ in files}, {int(pid) for _, _, pid in files}
         for pid, command in list(self._loaded.items()):
-            if pid not in pids:
+            if command and pid not in pids and (at_the_end or not psutil.pid_exists(pid)):
+                self._loaded[pid] = ""
                 remedy = "start it with this Python, without -I, -E or -S, and leave its PYTHONPATH in place"
                 yield Entry("process", "unchecked", f"the process `{command}` did not get the GPU", remedy)
-        for child in self._started:
+        for child in list(self._started):
             what, status = f"the process that {child.line} started", child.status()
+            if status is None and not at_the_end:
+                continue
+            self._started.remove(child)
             had_gpu = child.tag in tags or child.pid in pids
             if status is None and not child.is_daemon and (had_gpu or _is_python(child.pid)):
                 yield Entry("process", "unchecked", f"{what} was still running at the end", "wait for it")
@@ -156,7 +165,7 @@ def _is_python(pid: int) -> bool:
 
 
 @contextlib.contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+def with_variables(variables: Mapping[str, str]) -> Iterator[None]:
     """Only these are put back afterwards: what the user's code sets meanwhile stays."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)

@@ -1,57 +1,44 @@
-"""Gives each of pytest's tests an entry in the account. It does nothing unless a GPU stands in."""
+"""The entry point that pytest loads in every run. It only adds options, so it must stay quick to import.
 
-from collections.abc import Generator
-from typing import Any
+The plugin itself is rooflab.suite.plugin. It is loaded when an option asks for it, or when a GPU already stands in.
+"""
+
+import os
 
 import pytest
-from _pytest.skipping import xfailed_key
 
-from rooflab.frontends.stand_in import ACTIVE, ending
-from rooflab.verdict import Entry
-
-_LAUNCHES_BEFORE = pytest.StashKey[int]()
+DEFAULT_TIMEOUT_S = 300
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
-    for stand_in in ACTIVE[-1:]:
-        item.stash[_LAUNCHES_BEFORE] = stand_in.launches
-    return (yield)
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("rooflab", "running GPU tests on an emulated AMD GPU")
+    group.addoption("--rooflab-gpu", metavar="ID", help="emulate this product or target, such as mi300x or gfx1201")
+    group.addoption(
+        "--rooflab-timeout",
+        type=float,
+        default=DEFAULT_TIMEOUT_S,
+        metavar="S",
+        help=f"seconds for each test, or 0 for no limit (default: {DEFAULT_TIMEOUT_S})",
+    )
+    group.addoption(
+        "--rooflab-ignore", action="append", default=[], metavar="RULE", help="leave a rule out; repeatable"
+    )
+    group.addoption("--rooflab-strict", action="store_true", help="also fail on warnings, advice on speed included")
+    group.addoption(
+        "--rooflab-no-all-configs",
+        action="store_true",
+        help="run only the first configuration of an autotuner that fits",
+    )
+    group.addoption("--rooflab-no-limit", action="store_true", help="let a launch run however long its loops are")
 
 
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    for stand_in in ACTIVE[-1:]:
-        stand_in.expects_failure = bool(item.stash.get(xfailed_key, None))
-    return (yield)
-
-
-@pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
-    report, error = (yield), call.excinfo and call.excinfo.value
-    for stand_in in ACTIVE[-1:]:
-        stand_in.expects_failure |= hasattr(report, "wasxfail")
-        if call.when != "setup" or error:
-            stand_in.settle(None if report.skipped else error)
-        stand_in.expects_failure = False
-        if report.failed:  # With no exception, if it passed although it is marked to fail.
-            stand_in.tell(ending("test", error or AssertionError(str(report.longrepr)), item.nodeid))
-        elif report.skipped:
-            kind: Any = "expected failure" if hasattr(report, "wasxfail") else "skipped test"
-            stand_in.tell(Entry(kind, "named", item.nodeid))
-        elif call.when == "call" and stand_in.launches > item.stash.get(_LAUNCHES_BEFORE, 0):
-            stand_in.tell(Entry("test", "checked", item.nodeid))
-        elif call.when == "call":
-            stand_in.tell(Entry("test without a launch", "named", item.nodeid))
-    return report
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
-    report = yield
-    for stand_in in ACTIVE[-1:]:
-        if report.failed:
-            stand_in.tell(ending("test", report.call.excinfo.value, collector.nodeid))
-        elif report.skipped:
-            stand_in.tell(Entry("skipped test", "named", collector.nodeid))
-    return report
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py may import libraries that look at the GPU as they load, so the GPU must be there first."""
+    options = early_config.known_args_namespace
+    if options.help or options.version:
+        return
+    # The variable is process.PARENT_VARIABLE, whose module is slow to import.
+    if options.rooflab_gpu is not None or os.environ.get("ROOFLAB_PARENT"):
+        early_config.pluginmanager.import_plugin("rooflab.suite.plugin")
+        early_config.pluginmanager.getplugin("rooflab.suite.plugin").start(early_config)

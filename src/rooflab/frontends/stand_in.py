@@ -2,9 +2,10 @@
 
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+from rooflab.checks.rules import Finding
 from rooflab.errors import RooflabError, causes
 from rooflab.frontends.statements import Statements
 from rooflab.frontends.streams import Streams
@@ -47,7 +48,19 @@ class Progress(NamedTuple):
     text: str
 
 
-Event = Launch | Entry | Withdrawn | Placeholder | Progress
+class FoundIn(NamedTuple):
+    """The test with this name has the finding with this key."""
+
+    test: str
+    key: Hashable
+
+    @staticmethod
+    def key_of(launch: Launch, finding: Finding) -> Hashable:
+        given = repr((launch.request.grid, launch.request.config, launch.request.arguments))
+        return launch.request.kernel, given, finding.rule, finding.severity, finding.file, finding.line
+
+
+Event = Launch | Entry | Withdrawn | Placeholder | Progress | FoundIn
 Tell = Callable[[Event], None]
 
 
@@ -78,6 +91,8 @@ class StandIn:
         self.launches, self.expects_failure = 0, False
         self.fault: Exception | None = None
         self.streams = Streams()
+        # Gives what child processes have told since it was last called. They tell the whole run by another way.
+        self.news_of_children: Callable[[], list[Event]] = list
 
     def launch(self, call: Call) -> Any:
         """Make the launch, and give its CompiledKernel."""

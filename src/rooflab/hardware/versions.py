@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from rooflab.errors import RooflabError
-from rooflab.hardware.detect.programs import Program
+from rooflab.hardware.detect.programs import Program, is_stand_in
 from rooflab.hardware.detect.sighting import find
 
 
@@ -52,7 +52,8 @@ def torch_runtime() -> str | None:
 def software_versions() -> dict[str, str | None]:
     """python, torch, triton, rocm, cuda and driver; None for what is absent. rocm and cuda are torch's own, if any."""
     in_torch = _assigned("torch", "version.py", "rocm") or _assigned("torch", "version.py", "hip")
-    installed = _read(Path(os.environ.get("ROCM_PATH") or "/opt/rocm", ".info", "version")).strip()
+    root = os.environ.get("ROCM_PATH") or "/opt/rocm"
+    installed = "" if is_stand_in(root) else _read(Path(root, ".info", "version")).strip()
     return {
         "python": platform.python_version(),
         "torch": _assigned("torch", "version.py", "__version__"),

@@ -9,6 +9,7 @@ from rooflab.process.child import (
     check_timeout,
     in_child,
     in_children,
+    share_cores,
     usable_cores,
 )
 from rooflab.process.copies import Copies
@@ -17,5 +18,5 @@ from rooflab.process.serving import send, step
 
 __all__ = [
     "NO_GPU", "PARENT_VARIABLE", "TIMEOUT_S", "Child", "Copies", "Died", "Job", "check_timeout", "guarded", "in_child",
-    "in_children", "python_command", "send", "step", "usable_cores",
+    "in_children", "python_command", "send", "share_cores", "step", "usable_cores",
 ]  # fmt: skip

@@ -28,6 +28,7 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
 Job = Callable[[], Iterator[Any]]
 """A generator function with its arguments bound, as `functools.partial` gives it, so that it pickles."""
 
+_CORES_VARIABLE = "ROOFLAB_CORES"
 _START_S = 300.0  # Importing torch from a cold network disk is no hang.
 _LIBRARIES = ("-packages", sysconfig.get_path("stdlib"), PACKAGE)
 
@@ -74,7 +75,8 @@ class Child:
     """One child process, as a context manager. `timeout_s` bounds each step of a job, not the whole of it.
 
     `echo` gets each line that it prints. With `copy` it starts with all that this process has imported, where the
-    system can fork: that is for a process that is itself a child, and has no thread and no GPU in use.
+    system can fork: that is for a process that is itself a child, and has no thread and no GPU in use. It inherits the
+    `descriptors` under the same numbers.
     """
 
     def __init__(
@@ -84,14 +86,14 @@ class Child:
         echo: Callable[[str], object] = progress,
         copy: bool = False,
         scratch: Sequence[str] = (),
+        descriptors: Sequence[int] = (),
     ) -> None:
         check_timeout(timeout_s)
         self._timeout_s, self._inbox, self._crashed_at = timeout_s, queue.Queue[tuple[str, Any]](), deque[str](maxlen=1)
         inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        start = guarded(
-            python_command(serve.__module__, "serve"), scratch, env={**inherited, **(variables or {})}, **pipes
-        )
+        command, environment = python_command(serve.__module__, "serve"), {**inherited, **(variables or {})}
+        start = guarded(command, scratch, env=environment, pass_fds=descriptors, **pipes)
         self._undo, self._stopping = contextlib.ExitStack(), threading.Lock()
         self._process: Any = self._undo.enter_context(_forked() if copy and hasattr(os, "fork") else start)
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -181,10 +183,17 @@ def in_child(
         yield from child.run(job)
 
 
+def share_cores(processes: int) -> dict[str, str]:
+    """The variables that keep each of so many processes to its share of the cores, unless the user has set them."""
+    share = str(max(1, usable_cores() // max(1, processes)))
+    return {name: os.environ.get(name, share) for name in (_CORES_VARIABLE, "OMP_NUM_THREADS")}
+
+
 def usable_cores() -> int:
     """The cores that this process may use, as far as there is memory for a torch on each."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, 16, free_memory() // (2 * 2**30)))
+    share = os.environ.get(_CORES_VARIABLE, "")
+    return max(1, min(cores, int(share) if share.isdecimal() else 16, free_memory() // (2 * 2**30)))
 
 
 def in_children(

@@ -14,13 +14,19 @@ from rooflab.files import MIB, decode
 from rooflab.hardware.detect.sighting import LIMIT_MIB
 
 WSL_FOLDER = "/usr/lib/wsl/lib"
+# The file that tells rooflab's own stand-in for a ROCm folder from a real one.
+STAND_IN_MARK = ".info/rooflab"
+
+
+def is_stand_in(root: str) -> bool:
+    return os.path.exists(os.path.join(root, STAND_IN_MARK))
 
 
 def locate(name: str) -> str | None:
     """A program on PATH, or where ROCm, the HIP SDK and WSL install theirs without putting them on it."""
     roots = [os.environ.get("ROCM_PATH", "/opt/rocm"), os.environ.get("HIP_PATH")]
     folders = [*os.get_exec_path(), *(os.path.join(root, "bin") for root in roots if root), WSL_FOLDER]
-    path = os.pathsep.join(folders)
+    path = os.pathsep.join(each for each in folders if not is_stand_in(os.path.join(each, os.pardir)))
     return shutil.which(name, path=path) or shutil.which(name.lower(), path=path)
 
 

@@ -1,0 +1,1 @@
+"""What a library finds when it looks for ROCm, while an AMD GPU stands in."""

@@ -1,0 +1,1 @@
+"""The pytest plugin: a verdict and a time limit for each test."""
