@@ -15,8 +15,8 @@ PACKAGE = Path(rooflab.__file__).parent
 # Each may import those before it.
 LAYERS = [
     "errors", "verdict", "files", "progress", "process", "store", "hardware", "models", "profiles", "isa", "user_code",
-    "emulator", "checks", "dry", "predict", "examine", "launch", "frontends", "backends", "kernels", "ops", "measure",
-    "report", "suite", "publish", "api", "cli", "__main__",
+    "emulator", "checks", "dry", "predict", "examine", "launch", "frontends", "explain", "backends", "kernels",
+    "ops", "measure", "report", "suite", "publish", "api", "cli", "__main__",
 ]  # fmt: skip
 UNIX_MODULES = {"fcntl", "grp", "pty", "pwd", "resource", "termios"}
 UNIX_NAMES = {"fork", "forkpty", "SIGALRM", "alarm", "setitimer", "getuid", "geteuid", "symlink", "symlink_to"}
