@@ -57,6 +57,8 @@ def examine(
         raise unknown("rule", rule, RULES)
     old = Baseline.read(baseline) if baseline is not None else None
     check_timeout(timeout_s)
+    where = None if baseline is None else os.path.abspath(baseline)
+    settings = replace(settings, strict=strict, ignored=frozenset(ignored), baseline=where)
     given = {"size": size, "dtype": dtype, "cflags": None if kind else cflags}
     shape = {name: value for name, value in given.items() if value is not None}
     if callable(subject) and module is None:

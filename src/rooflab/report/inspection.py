@@ -91,6 +91,15 @@ def _finding_entries(findings: Sequence[Mapping[str, Any]], strict: bool) -> Ite
             yield Entry("finding", "failed" if each.get("new", True) else "checked", what, rule=each["rule"])
 
 
+def _name_tests(records: Sequence[dict[str, Any]], launches: Sequence[Launch], runs: Sequence[Run]) -> None:
+    """A finding that arose in pytest's tests gets their names."""
+    by_gpu = {run.gpu.id: run for run in runs}
+    for record, launch in zip(records, launches, strict=True):
+        for shown, finding in zip(record["findings"], launch.findings, strict=True):
+            if tests := by_gpu[launch.gpu].tests_with(launch, finding):
+                shown["tests"] = tests
+
+
 def inspection(
     name: str, runs: Sequence[Run], settings: Settings, strict: bool, ignored: Collection[str], old: Baseline | None
 ) -> Inspection:
@@ -99,6 +108,7 @@ def inspection(
     launches = [launch for run in runs for launch in _shown(run, settings, ignored)]
     evidence = "emulated" if settings.emulate else "compiled"
     records: list[dict[str, Any]] = [launch.entry() | {"evidence": evidence} for launch in launches]
+    _name_tests(records, launches, runs)
     vanished = old.judge(records, ignored, {run.gpu.arch for run in runs}, settings.kernels) if old else []
     findings = [finding for record in records for finding in record["findings"]]
 
