@@ -1,3 +1,5 @@
+import pytest
+
 from rooflab.frontends.triton.sources import Sources
 from rooflab.isa.assembly import read_assembly, read_ptx
 from rooflab.isa.places import Place, innermost
@@ -109,3 +111,13 @@ def test_an_array_on_the_stack_is_not_a_spill():
         return kernel.metadata.get("vgpr_spill_count")
 
     assert (spills("REG:40 STACK:32"), spills("REG:255 STACK:72"), spills("")) == (0, 10, None)
+
+
+@pytest.mark.parametrize(
+    ("arch", "stack_bytes", "is_scratch"), [("gfx90a", 8, True), ("gfx90a", 0, False), ("gfx942", 8, False)]
+)
+def test_a_buffer_load_is_a_spill_only_where_scratch_is_a_buffer(arch, stack_bytes, is_scratch):
+    text = f'\t.amdgcn_target "{arch}"\nk:\n\tbuffer_load_dword v1, off, s[0:3], 0\n\ts_endpgm\n\t.amdhsa_kernel k\n'
+    text += f"\t.amdhsa_private_segment_fixed_size {stack_bytes}\n"
+    text += "\t.amdhsa_user_sgpr_private_segment_buffer 1\n" * (arch == "gfx90a")
+    assert read_assembly(text)["k"].instructions[0].decoded.is_scratch == is_scratch

@@ -21,7 +21,7 @@ def decode(text):
         ("global_load_b96 v[0:2], v[2:3], off", 96),
         ("global_load_lds_dwordx4 v[2:3], off", 128),
         ("global_load_tr_b128 v[0:3], v[2:3], off", 128),
-        ("buffer_load_dword v1, off, s[16:19], 0 offset:4", None),
+        ("buffer_load_dword v1, off, s[16:19], 0 offset:4", 32),
         ("scratch_load_b128 v[0:3], off, off", None),
         ("s_load_dwordx4 s[0:3], s[4:5], 0x0", None),
         ("ld.global.b16 { %rs1 }, [ %rd1 + 0 ];", 16),

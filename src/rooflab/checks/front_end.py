@@ -27,6 +27,8 @@ _FIXES = {
     "lost update": "use an atomic",
     "hazard": "in assembly, add `s_nop` between the two; otherwise the compiler is at fault, so try another version",
     "lane-mask": "keep masks and ballots in 64 bits, and build lane bits from a 64-bit 1",
+    "divergent-barrier": "move the barrier out of the condition, so that every thread reaches it",
+    "inactive lane": "keep every lane running up to the shuffle, and give those without work a neutral value",
     "race in LDS": "put a barrier between the two, or let only one wave write",
     "missing-wait": "in assembly, add the wait; otherwise the compiler is at fault, so try another version",
     "deadlock": "release every lock that is taken, and wait only for workgroups with lower ids, which have started",

@@ -56,12 +56,19 @@ def _too_close(code: Code, first: Step) -> Iterator[tuple[int, str]]:
 
 
 def _wait_states(code: Code, step: Step) -> int:
-    """A matrix instruction cannot start until the one before it has made its passes."""
+    """A matrix instruction cannot start until the one before it has made its passes.
+
+    The guides give no time for a barrier or a swap of rows. These are the least that AMD's kernels in AITER rely on.
+    """
     instruction = code.instructions[step.index]
     if code.architecture.generation != 9:
         return int(step.name.startswith("v_"))  # Only those of the vector ALU count there.
     if step.name == "s_nop":
         return 1 + int(instruction.operands[0], 0)
+    if step.decoded.effect == "barrier":
+        return 8
+    if step.name.startswith("v_permlane") and "swap" in step.name:
+        return 2
     return _passes(code, step) if step.unit == "matrix" else 1
 
 
@@ -70,11 +77,11 @@ def _passes(code: Code, step: Step) -> int:
 
 
 def _reads(step: Step, keys: set[int]) -> bool:
-    return any(key in keys for key, _ in step.reads)
+    return any(key in keys for key, _ in step.certain(step.reads))
 
 
 def _writes(step: Step, keys: set[int]) -> bool:
-    return any(key in keys for key, _ in step.writes)
+    return any(key in keys for key, _ in step.certain(step.writes))
 
 
 def _names(code: Code, step: Step, operands: slice, keys: set[int]) -> bool:
@@ -93,7 +100,7 @@ def _on_rdna(code: Code, first: Step) -> Iterator[_Hazard]:
 
 
 def _on_cdna(code: Code, first: Step) -> Iterator[_Hazard]:
-    is_cdna2, written = code.architecture.family == "CDNA2", {key for key, _ in first.writes}
+    is_cdna2, written = code.architecture.family == "CDNA2", {key for key, _ in first.certain(first.writes)}
     if first.unit == "matrix":
         dtype = matrix_cycles(code.instructions[first.index], code.architecture)[1]
         states = (
@@ -104,9 +111,9 @@ def _on_cdna(code: Code, first: Step) -> Iterator[_Hazard]:
         if vectors := {key for key in written if key >= VGPR}:
             yield from _after_a_vgpr(code, first, vectors)
         if scalars := written - vectors - {NULL}:
-            yield from _after_an_sgpr(code, scalars)
+            yield from _after_an_sgpr(code, first, scalars)
     elif first.unit == "scalar" and M0 in written:
-        yield _Hazard(1, lambda second: second.unit == "memory" and second.writes_lds)
+        yield _Hazard(1, lambda second: second.name.startswith(("global", "scratch")) and second.writes_lds)
     elif first.decoded.is_vector_access and first.decoded.effect == "store" and first.decoded.bits > 64:
         operands, is_buffer = code.instructions[first.index].operands, first.name.startswith("buffer")
         if not (is_buffer and registers(operands[3])):  # A buffer store with a scalar offset takes its data in time.
@@ -142,7 +149,7 @@ def _after_a_vgpr(code: Code, first: Step, keys: set[int]) -> Iterator[_Hazard]:
         yield _Hazard(1, needs_one)
 
 
-def _after_an_sgpr(code: Code, keys: set[int]) -> Iterator[_Hazard]:
+def _after_an_sgpr(code: Code, first: Step, keys: set[int]) -> Iterator[_Hazard]:
     """For the scalar registers that a vector instruction has written."""
 
     def needs_four(second: Step) -> bool:
@@ -154,7 +161,8 @@ def _after_an_sgpr(code: Code, keys: set[int]) -> Iterator[_Hazard]:
     yield _Hazard(4, needs_four)
     if EXEC in keys:
         yield _Hazard(5, lambda second: _is_dpp(code, second))
-    if code.architecture.family != "CDNA2":
+    # The guide asks for this after a `v_readlane` too, but AMD's own kernels in AITER leave it out.
+    if code.architecture.family != "CDNA2" and not first.name.startswith("v_read"):
         # A carry or a mask is forwarded in time, and a constant is not.
         takes_mask = re.compile(r"v_(cndmask|addc|subb|div_fmas)")
         yield _Hazard(

@@ -9,6 +9,7 @@ import numpy as np
 
 from rooflab.checks.counters import Tally
 from rooflab.checks.findings import Doubt
+from rooflab.checks.handoffs import Handoffs
 from rooflab.checks.lds_patterns import Pattern, Patterns, as_bits, patterns_of
 from rooflab.checks.reporter import Reporter
 from rooflab.checks.updates import is_scatter, updated_loads
@@ -18,7 +19,11 @@ from rooflab.emulator.machine import Batch, Observer, Waves
 from rooflab.emulator.memory import picked
 
 # By an access's kind: those that it can race with.
-_CONFLICTING = {"read": ("write", "atomic"), "write": ("write", "atomic", "read"), "atomic": ("write", "read")}
+_CONFLICTING: dict[str, tuple[str, ...]] = {
+    "read": ("write", "atomic"),
+    "write": ("write", "atomic", "read"),
+    "atomic": ("write", "read"),
+}
 
 
 @dataclass
@@ -26,18 +31,23 @@ class _History:
     """A batch's `accesses` since each workgroup's last barrier, by kind.
 
     Those in `landing` were still in flight at that barrier, and those in `arriving` are at the next one. `recent` has
-    the last executions of each instruction, for each set of waves.
+    the last executions of each instruction, for each set of waves. In a kernel with handoffs, `times` says when each
+    workgroup last had a pattern.
     """
 
     accesses: dict[str, Patterns] = field(default_factory=lambda: {kind: Patterns() for kind in _CONFLICTING})
     landing: Patterns = field(default_factory=Patterns)
     arriving: Patterns = field(default_factory=Patterns)
     recent: dict[tuple[int, bytes], deque[list[tuple[Pattern, int]]]] = field(default_factory=dict)
+    times: dict[Pattern, np.ndarray] = field(default_factory=dict)
 
 
 class LdsRaces(Observer):
-    def __init__(self, reporter: Reporter, waits: Waits, tally: Tally) -> None:
+    def __init__(self, reporter: Reporter, waits: Waits, tally: Tally, handoffs: Handoffs | None) -> None:
+        self._handoffs = handoffs
         self.machine, self.reporter, self.waits, self.tally = reporter.machine, reporter, waits, tally
+        # A dry run does not know what an atomic finds, so its waves do not wait for each other as they would.
+        self._doubt = Doubt.UNKNOWN if handoffs and self.machine.dry else None
         self._compares_stores = not reporter.front_end.repeats_lds_stores
 
     def _history(self, batch: Batch) -> _History:
@@ -54,16 +64,40 @@ class LdsRaces(Observer):
             if pattern.cycles[1]:
                 self.tally.add(waves, (index, "lds_conflict_cycles"), pattern.cycles[1] * having)
             self._check_landed(waves, pattern, groups, history)
+            conflicting = _CONFLICTING[pattern.kind]
             if access.kind == "write" and self._compares_stores:
                 self._compare_stores(waves, access, pattern, groups, history)
-            for kind in _CONFLICTING[pattern.kind]:
+                conflicting = ("atomic", "read")
+            for kind in conflicting:
                 for other, theirs in history.accesses[kind].near(pattern):
-                    if theirs & groups and pattern.clashes_with(other):
+                    if (
+                        theirs & groups
+                        and pattern.clashes_with(other)
+                        and self._unordered(waves, pattern, other, theirs & groups)
+                    ):
                         self._race(pattern, other)
             history.accesses[pattern.kind].add(pattern, groups)
+            if self._handoffs:
+                count = waves.batch.shape[0]
+                history.times.setdefault(pattern, np.zeros(count, int))[_as_mask(groups, count)] = self._handoffs.time
         if (recent := history.recent.get(key := (index, waves.waves.tobytes()))) is None:
             recent = history.recent[key] = deque(maxlen=128)
         recent.appendleft([(pattern, groups) for pattern, groups, _ in found])
+
+    def _unordered(self, waves: Waves, pattern: Pattern, earlier: Pattern, groups: int) -> int:
+        """Those of the workgroups in which no lock or flag orders the two. Using the lock itself is no race."""
+        if not (handoffs := self._handoffs):
+            return groups
+        if not handoffs.acquires.isdisjoint([pattern.instruction, earlier.instruction]):
+            return 0
+        pairs = itertools.product(earlier.by_wave.items(), pattern.by_wave.items())
+        meeting = [(first, second) for (first, its), (second, mine) in pairs if first != second and its & mine]
+        times, ordinals = self._history(waves.batch).times[earlier].tolist(), waves.batch.ordinals.tolist()
+        return sum(
+            1 << group
+            for group in np.flatnonzero(_as_mask(groups, len(times))).tolist()
+            if not all(handoffs.orders(ordinals[group], (n, times[group]), (m, handoffs.time)) for n, m in meeting)
+        )
 
     def _compare_stores(self, waves: Waves, access: Access, pattern: Pattern, groups: int, history: _History) -> None:
         """Lanes and waves may store to the same bytes only if they store the same values."""
@@ -75,8 +109,8 @@ class LdsRaces(Observer):
                 shared = 0
                 for (n, mine), (m, its) in itertools.product(pattern.by_wave.items(), other.by_wave.items()):
                     shared |= mine & its if n != m else 0
-                if shared:
-                    self._expect_equal(waves, access, theirs & groups, shared, other.instruction, waves.batch.lds.data)
+                if shared and (racing := self._unordered(waves, pattern, other, theirs & groups)):
+                    self._expect_equal(waves, access, racing, shared, other.instruction, waves.batch.lds.data)
 
     def _check_update(self, access: Access, store: Pattern, groups: int, history: _History) -> None:
         """A wave may mean to update one variable once with all its lanes, so that counts only for a scatter."""
@@ -97,7 +131,7 @@ class LdsRaces(Observer):
         lds, line = waves.batch.lds, self.reporter.place(other).line
         message = f"lanes store different values to one LDS address, here and at line {line}, with no barrier between"
         if access.data is None or (before is not None and lds.dry):
-            self.reporter.fault("race", access.instruction, message, Doubt.POSSIBLE, cause="race in LDS")
+            self.reporter.fault("race", access.instruction, message, self._doubt or Doubt.POSSIBLE, cause="race in LDS")
             return
         within = access.offsets[..., None] + np.arange(access.size)
         chosen = (
@@ -112,7 +146,7 @@ class LdsRaces(Observer):
             before = np.zeros_like(lds.data)
             before[positions] = stored
         if (before[positions] != stored).any():
-            self.reporter.fault("race", access.instruction, message, cause="race in LDS")
+            self.reporter.fault("race", access.instruction, message, self._doubt, cause="race in LDS")
 
     def _race(self, pattern: Pattern, other: Pattern) -> None:
         verbs = ["reads" if each.kind == "read" else "writes" for each in (pattern, other)]
@@ -120,7 +154,7 @@ class LdsRaces(Observer):
             f"one wave {verbs[0]} LDS that another {verbs[1]} at line {self.reporter.place(other.instruction).line}, "
             "with no barrier between them"
         )
-        self.reporter.fault("race", pattern.instruction, message, cause="race in LDS")
+        self.reporter.fault("race", pattern.instruction, message, self._doubt, cause="race in LDS")
 
     def _in_flight(self, waves: Waves, index: int, queues: tuple[str, ...]) -> Iterator[tuple[Pattern, int]]:
         recent, key = self._history(waves.batch).recent, waves.waves.tobytes()
@@ -157,6 +191,10 @@ class LdsRaces(Observer):
     def release(self, batch: Batch, groups: np.ndarray) -> None:
         history, released = self._history(batch), as_bits(batch, groups)
         history.accesses = {kind: each and each.without(released) for kind, each in history.accesses.items()}
+        if history.times:
+            history.times = {
+                each: times for each, times in history.times.items() if each in history.accesses[each.kind]
+            }
         if history.landing or history.arriving:
             history.landing = history.landing.without(released)
             for pattern, theirs in history.arriving.items():

@@ -87,9 +87,9 @@ def global_bytes(access: Access) -> MarkedBytes | None:
 class LdsMarks:
     """Those of a batch. Its workgroups share one set of marks for as long as they all make the same accesses."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, starts_unwritten: bool = True) -> None:
         self._groups, self._stride, self._rows = batch.shape[0], batch.lds.zeros + 16, 1
-        self._marks = Marks((np.arange(self._stride) < batch.lds.nbytes) * np.uint8(255))
+        self._marks = Marks((np.arange(self._stride) < batch.lds.nbytes) * np.uint8(255 * starts_unwritten))
         self._settled: set[Hashable] = set()
 
     def bytes_of(self, waves: Waves, access: Access, stored: Marked | None) -> MarkedBytes:

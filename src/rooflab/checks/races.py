@@ -16,6 +16,7 @@ import numpy as np
 
 from rooflab.checks.access_log import Lanes, Logged, without_reads_of_own_stores
 from rooflab.checks.findings import Doubt
+from rooflab.checks.handoffs import Handoffs
 from rooflab.checks.ordering import WAVE_BITS, WHO, Ordering, Signals, workgroup_of
 from rooflab.checks.reporter import Reporter
 from rooflab.checks.updates import is_scatter, updated_loads
@@ -76,7 +77,8 @@ class _Shadow:
 
 
 class Races(Observer):
-    def __init__(self, reporter: Reporter) -> None:
+    def __init__(self, reporter: Reporter, handoffs: Handoffs | None = None) -> None:
+        self._handoffs, self._handoff_times = handoffs, [0]  # by time: theirs
         self.machine, self.reporter, self.ordering = reporter.machine, reporter, Ordering()
         self._moments = [_Moment(0, "read", Doubt.NONE)]
         self._is_atomic = bytearray(1)  # by time; a coherent read counts
@@ -124,6 +126,8 @@ class Races(Observer):
         self._moments.append(
             _Moment(access.instruction, access.kind, doubt, is_coherent, follows_poll, access.data is None)
         )
+        if self._handoffs:
+            self._handoff_times.append(self._handoffs.time)
         self._is_atomic.append(is_flag or (is_coherent and access.kind != "write"))
         kinds.add("flag" if is_flag else access.kind)
         releases, horizons = TRUE if is_flag else access.releases, visibility.horizons
@@ -252,6 +256,8 @@ class Races(Observer):
         """Why the access `other` may not take effect before `tag`, or None if it does."""
         first, holds = self._moments[other >> 32], functools.partial(self.ordering.holds, other, tag)
         if not workgroup_of(tag ^ other):
+            if self._is_handed_off(other, tag):
+                return None
             if other >> 32 >= ordered:
                 return "race between waves"
             return "race past a barrier" if first.kind == "write" else None
@@ -261,6 +267,13 @@ class Races(Observer):
         if not holds():
             return "race between workgroups"
         return "race without an acquire" if holds(must_publish) else "race without a release"
+
+    def _is_handed_off(self, earlier: int, later: int) -> bool:
+        """Whether a lock or a flag in LDS orders these accesses of one workgroup."""
+        if not self._handoffs:
+            return False
+        first, second = ((tag & 31, self._handoff_times[tag >> 32]) for tag in (earlier, later))
+        return self._handoffs.orders(workgroup_of(later), first, second)
 
     def _users(self, moment: _Moment) -> int:
         """The waves, as bits, that use what this instruction reads."""
@@ -294,10 +307,13 @@ class Races(Observer):
         doubt = max(moment.doubt, earlier.doubt)
         if moment.kind == earlier.kind == "write" and moment.is_unknown and cause != "lost update":
             doubt = max(doubt, Doubt.POSSIBLE)  # Two writes are harmless if they store the same value.
-        if workgroup_of(tag ^ other) and (moment.follows_poll or earlier.follows_poll):
-            doubt = Doubt.UNKNOWN  # The workgroups did not wait for each other as they would with real values.
+        has_guessed = moment.follows_poll or earlier.follows_poll
+        if has_guessed if workgroup_of(tag ^ other) else self._handoffs and self.machine.dry and tag != other:
+            doubt = Doubt.UNKNOWN  # They did not wait for each other as they would with real values.
         reporter.fault("race", moment.instruction, message, doubt, cause=cause)
 
 
 def _is_one_lane(access: Access) -> bool:
-    return access.active is not None and bool((np.count_nonzero(access.active, axis=(1, 2)) <= 1).all())
+    return access.scalar or (
+        access.active is not None and bool((np.count_nonzero(access.active, axis=(1, 2)) <= 1).all())
+    )

@@ -66,8 +66,8 @@ def set_before_use(block: Block) -> frozenset[int]:
 class RegisterMarks:
     """Those of a batch. No wave has marks in any register but those in `marked`."""
 
-    def __init__(self, batch: Batch, name_origin: NameOrigin) -> None:
-        self._whole, self._name_origin = batch.whole, name_origin
+    def __init__(self, batch: Batch, name_origin: NameOrigin, starts_unwritten: bool = True) -> None:
+        self._whole, self._name_origin, self._starts_unwritten = batch.whole, name_origin, starts_unwritten
         self.marked: set[int] = set()
         given = set(batch.whole.registers)
         if batch.machine.code.architecture.family == "CDNA2":  # The next SGPR may have the wave's offset in scratch.
@@ -79,7 +79,7 @@ class RegisterMarks:
     def declare(self, keys: Iterable[int], written: Iterable[int] = ()) -> None:
         """Marks the registers that no wave has used so far, but for those that all are about to have `written`."""
         self._declared.update(written)
-        for key in set(keys) - self._declared:
+        for key in set(keys) - self._declared if self._starts_unwritten else ():
             self._declared.add(key)
             self.marked.add(key)
             self._whole.registers[_BITS + key] = UNKNOWN

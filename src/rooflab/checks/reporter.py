@@ -18,6 +18,7 @@ _COSTS = {
     "race": "the result depends on which runs first",
     "missing-wait": "the old value is used whenever memory is slow",
     "lane-mask": "lanes 32 to 63 are left out of the result",
+    "divergent-barrier": "it is undefined: the waves may pair the wrong barriers, or not wait at all",
     "deadlock": "the kernel never ends",
     "device-assert": "the card aborts the kernel",
     "unsupported-instruction": "the launch was not emulated to its end, which says nothing about the kernel",

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from rooflab.checks.access_patterns import Suspect, bank_conflicts, scattered_accesses
+from rooflab.checks.barriers import Barriers, has_only_block_barriers
 from rooflab.checks.bounds import Bounds
 from rooflab.checks.counters import Tally
 from rooflab.checks.findings import Findings
 from rooflab.checks.front_end import FrontEnd
+from rooflab.checks.handoffs import Handoffs, acquires
 from rooflab.checks.hazards import Hazards
 from rooflab.checks.lane_masks import LaneMasks
 from rooflab.checks.lds_races import LdsRaces
@@ -48,13 +50,17 @@ class Sanitizer:
 
     def all_checks(self) -> list[Observer]:
         reporter, waits = self.reporter, Waits(self.reporter)
+        code = self.machine.code
+        handoffs = Handoffs(self.machine) if acquires(code) else None
         checks = [
             *self.address_checks(),
+            *filter(None, [handoffs]),
             waits,
             Hazards(reporter),
-            Races(reporter),
-            LdsRaces(reporter, waits, self.tally),
+            Races(reporter, handoffs),
+            LdsRaces(reporter, waits, self.tally, handoffs),
         ]
+        checks += [Barriers(reporter)] if has_only_block_barriers(code) and not self.machine.dry else []
         checks += [Variables(reporter)] if self.machine.dispatch.variables else []
         return [*checks, LaneMasks(reporter)] if self.machine.lanes == 64 else checks
 

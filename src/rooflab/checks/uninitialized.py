@@ -13,7 +13,7 @@ import numpy as np
 
 from rooflab.checks.findings import Doubt
 from rooflab.checks.memory_marks import LdsMarks, MarkedBytes, global_bytes
-from rooflab.checks.register_marks import CLEAN, Marked, RegisterMarks, keys_of, set_before_use
+from rooflab.checks.register_marks import CLEAN, FROM_MEMORY, Marked, RegisterMarks, keys_of, set_before_use
 from rooflab.checks.reporter import Reporter
 from rooflab.checks.rules import Fault
 from rooflab.emulator.accesses import Access
@@ -35,11 +35,16 @@ _NOTES = Observer()
 # This plus the index of the instruction that ends a masked region is a register, marked in the lanes that marked bits
 # have turned on or off for that region.
 _UNDECIDED = 2**22
+_INACTIVE_LANE = "an inactive lane"
 _SIGNED = re.compile(r"_(sbyte|sshort|i8|i16)")
 
 
 def fault_of(origin: Origin, use: str, fixes: Mapping[str, str]) -> Fault:
     """`use` says what became of the value, as in `decides a branch`. `fixes` are the front end's."""
+    if origin.what == _INACTIVE_LANE:
+        message = f"this shuffle reads from a lane that has exited or does not take part, and the value {use}"
+        cost = "the value is undefined: AMD's cards give 0, whatever the lane held"
+        return Fault("uninitialized", origin.place, message, cost, fixes["inactive lane"])
     message = f"this reads {origin.what} that nothing wrote, and the value {use}"
     return Fault("uninitialized", origin.place, message, _COST, fixes["uninitialized"])
 
@@ -59,16 +64,21 @@ class _Plan(NamedTuple):
     replaced: frozenset[int]
 
 
-def _action(step: Step) -> Action:
+def _action(code: Code, step: Step) -> Action:
     """Executes the step, and follows any marks. For the last of a block it only checks the branch that comes next."""
     keys, run = keys_of(step) | ({_UNDECIDED + step.index} if restores_exec(step) else set()), step.run
     assert run
     is_access = step.decoded.effect in ("load", "store", "atomic")
     follow = Uninitialized.branch if step.is_control else Uninitialized.move if is_access else Uninitialized.compute
+    is_shuffle = step.from_inactive and any(
+        name.startswith("__shfl") for name in code.instructions[step.index].builtins
+    )
 
     def action(waves: Waves) -> None:
         notes = waves.batch.notes[_NOTES]
-        if is_access or not notes.registers.marked.isdisjoint(keys):
+        if is_shuffle and waves.active is not None:
+            notes.check.shuffle(waves, step, notes)
+        elif is_access or not notes.registers.marked.isdisjoint(keys):
             follow(notes.check, waves, step, notes)
         elif not step.is_control:
             run(waves)
@@ -78,7 +88,7 @@ def _action(step: Step) -> Action:
 
 def _plan(code: Code, block: Block) -> _Plan:
     if (key := ("uninitialized", block.start)) not in code.memo:
-        actions = [(step.index, _action(step)) for step in block.steps if step.run]
+        actions = [(step.index, _action(code, step)) for step in block.steps if step.run]
         code.memo[key] = _Plan(actions, frozenset().union(*map(keys_of, block.steps)), set_before_use(block))
     return code.memo[key]
 
@@ -100,9 +110,13 @@ def _computing_region(code: Code, index: int) -> tuple[int, set[Bits]] | None:
 
 
 class Uninitialized(Observer):
-    """It wraps each instruction, as it must see registers before and after. It needs values, so no dry run has it."""
+    """It wraps each instruction, as it must see registers before and after. It needs values, so no dry run has it.
 
-    def __init__(self, reporter: Reporter) -> None:
+    Unless it `marks_unwritten` registers and LDS, it only follows the marks that its caller sets.
+    """
+
+    def __init__(self, reporter: Reporter, marks_unwritten: bool = True) -> None:
+        self._marks_unwritten = marks_unwritten
         self._reporter, self._machine, self._code = reporter, reporter.machine, reporter.machine.code
         self._origins = self._machine.setup.memory.origins
         self._global: list[Access] = []
@@ -124,8 +138,12 @@ class Uninitialized(Observer):
             notes.registers.declare(plan.keys, plan.replaced if is_every_lane else ())
 
     def _begin(self, batch: Batch) -> _Notes:
-        notes = batch.notes[_NOTES] = _Notes(self, RegisterMarks(batch, self._origin), LdsMarks(batch), set())
+        registers = RegisterMarks(batch, self._origin, self._marks_unwritten)
+        notes = batch.notes[_NOTES] = _Notes(self, registers, LdsMarks(batch, self._marks_unwritten), set())
         return notes
+
+    def register_marks(self, waves: Waves) -> RegisterMarks:
+        return waves.batch.notes[_NOTES].registers
 
     def access(self, waves: Waves, access: Access) -> None:
         self._global.append(access)
@@ -145,6 +163,8 @@ class Uninitialized(Observer):
         return self._origins.number(Origin(self._code.kernel, self._reporter.place(index), what, is_global))
 
     def _report(self, step: Step, marks: Marked, use: str) -> None:
+        if not self._marks_unwritten:
+            return
         origin = self._origins[int((marks.origins * (marks.bits != 0)).max()) & 0xFFFF]
         place = self._reporter.place(step.index)
         where = "" if place == origin.place else f" at {display_path(place.file)}:{place.line}"
@@ -172,6 +192,15 @@ class Uninitialized(Observer):
             for each in self._chosen[step.index]:
                 registers.write(waves, each, undecided, undecided.bits != 0)
             registers.write(waves, (_UNDECIDED + step.index, ALL_BITS), CLEAN, None)
+
+    def shuffle(self, waves: Waves, step: Step, notes: _Notes) -> None:
+        """What HIP's `__shfl` takes from a lane that is turned off counts as unwritten."""
+        assert step.from_inactive
+        lanes = step.from_inactive(waves)
+        self.compute(waves, step, notes)
+        if lanes.any():
+            origin = np.uint32(self._origin(step.index, _INACTIVE_LANE) | FROM_MEMORY)
+            notes.registers.write(waves, step.writes[0], Marked(lanes * np.uint32(ALL_BITS), lanes * origin), lanes)
 
     @functools.cached_property
     def _retrying(self) -> set[int]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from rooflab.checks.findings import Doubt
 from rooflab.checks.reporter import Reporter
-from rooflab.emulator.code import Block
+from rooflab.emulator.code import Bits, Block
 from rooflab.emulator.machine import Observer, Waves
 from rooflab.emulator.registers import AGPR, VGPR, WAITS, collapse, uniform
 
@@ -71,7 +71,8 @@ class Waits(Observer):
                         queues[name] = queues[name][max(0, len(queues[name]) - count) :]
                 pending = self._pending(queues)
             # A later load of the same ordered queue may overwrite a register.
-            uses = [(bits, "") for bits in step.reads] + [(bits, step.queue) for bits in step.writes]
+            uses: list[tuple[Bits, str | None]] = [(bits, "") for bits in step.certain(step.reads)]
+            uses += [(bits, step.queue) for bits in step.certain(step.writes)]
             for (key, bits), queue in uses if pending else ():
                 for load, loaded in pending.get(key, ()):
                     if bits & loaded and (queue != self.steps[load].queue or queue == "scalar"):

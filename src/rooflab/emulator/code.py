@@ -38,6 +38,9 @@ class Step:
     An access to global memory computes its addresses from the registers in `address`, and `check` shows the access to
     the observers without moving any data. It is `coherent` if it reads what other workgroups write. In a dry run, a
     step that `tracks_unknowns` marks its own unknown results.
+
+    Of the registers that are `indexed`, it uses only those that M0 chooses. For a permute through LDS, `from_inactive`
+    gives the lanes that read from one which is turned off.
     """
 
     index: int
@@ -56,19 +59,26 @@ class Step:
     address: Sequence[int] = ()
     check: Action | None = None
     coherent: bool = False
+    indexed: frozenset[int] = frozenset()
+    from_inactive: Action | None = None
 
     @functools.cached_property
     def unit(self) -> str:
-        """A scalar load counts as a memory instruction."""
-        return "memory" if self.decoded.unit == "scalar" and self.decoded.effect == "load" else self.decoded.unit
+        """A scalar access counts as a memory instruction."""
+        return "memory" if self.decoded.unit == "scalar" and self.decoded.bits else self.decoded.unit
 
     @functools.cached_property
     def reads(self) -> list[Bits]:
-        return [bits for reads, _ in self.flows for bits in reads]
+        found = [bits for reads, _ in self.flows for bits in reads]
+        return list(dict.fromkeys(found)) if self.indexed else found
 
     @functools.cached_property
     def writes(self) -> list[Bits]:
         return [bits for _, writes in self.flows for bits in writes]
+
+    def certain(self, used: Sequence[Bits]) -> Sequence[Bits]:
+        """Those of its `reads` or `writes` that it uses whatever M0 holds."""
+        return [each for each in used if each[0] not in self.indexed] if self.indexed else used
 
 
 @dataclass(eq=False)

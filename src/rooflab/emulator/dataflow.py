@@ -108,7 +108,7 @@ class Dataflow:
         """The branches and the writes of EXEC, with the instructions that they depend on."""
         if self._has_generic_pointers or any(step.name == "s_swappc_b64" for step in self.steps):
             return frozenset(range(len(self.steps)))
-        pattern = re.compile("s_(cbranch_(scc|vcc)|set|denorm_mode)|unsupported")
+        pattern = re.compile("s_(cbranch_(scc|vcc|vskip)|set|denorm_mode)|unsupported")
         wanted = [step.index for step in self.steps if writes_exec(step) or pattern.match(step.name)]
         return frozenset(self.sources(use for index in wanted for use in self.uses(index)).union(wanted))
 

@@ -12,11 +12,15 @@ from rooflab.isa.places import Locate, Place
 
 
 class _LineRow(NamedTuple):
-    """The code from `address` on is at this `column` of the first of `frames`. The others are its inlined callers."""
+    """The code from `address` on is at this `column` of the first of `frames`. The others are its inlined callers.
+
+    `builtins` are those of the inlined functions whose names are reserved for the compiler and its headers.
+    """
 
     address: int
     frames: list[Place]
     column: int
+    builtins: tuple[str, ...]
 
 
 class SourceLines:
@@ -33,12 +37,14 @@ class SourceLines:
         """The instructions with their places, or None if none has one. One without keeps the place before it."""
         place, column, has_lines, found = start or Place("", 0), 0, False, []
         at = bisect.bisect_left(self._addresses, function[0].address) if function else 0
+        builtins, merged = tuple[str, ...](), False
         for instruction in function:
             while at < len(self._rows) and (row := self._rows[at]).address <= instruction.address:
                 if known := locate(row.frames):
                     place, column, has_lines = known, row.column, True
+                builtins, merged = row.builtins, not (row.column and all(each.line for each in row.frames))
                 at += 1
-            found.append(instruction._replace(place=place, column=column))
+            found.append(instruction._replace(place=place, column=column, builtins=builtins, merged=merged))
         return found if has_lines else None
 
 
@@ -50,17 +56,21 @@ def _rows(dwarf: Any, unit: Any) -> Iterator[_LineRow]:
     states.sort(key=lambda state: state.address)
     files, addresses = _files(program, unit), [state.address for state in states]
     callers: list[list[Place]] = [[] for _ in states]
+    builtins: list[tuple[str, ...]] = [()] * len(states)
     for entry in unit.iter_DIEs():  # A call comes before those that are inlined into it.
         if entry.tag == "DW_TAG_inlined_subroutine" and "DW_AT_call_file" in entry.attributes:
             line = entry.attributes.get("DW_AT_call_line")
             caller = Place(files[entry.attributes["DW_AT_call_file"].value], line.value if line else 0)
+            name = entry.get_DIE_from_attribute("DW_AT_abstract_origin").attributes.get("DW_AT_name")
+            builtin = (os.fsdecode(name.value),) if name and name.value.startswith(b"__") else ()
             for low, high in _ranges(dwarf, unit, entry):
                 for row in range(bisect.bisect_left(addresses, low), bisect.bisect_left(addresses, high)):
                     callers[row].insert(0, caller)
-    for state, outer in zip(states, callers, strict=True):
+                    builtins[row] += builtin
+    for state, outer, names in zip(states, callers, builtins, strict=True):
         # For code that has no location at all, LLVM gives line 0 and keeps the column. Merged code has neither.
         if state.line or not state.column:
-            yield _LineRow(state.address, [Place(files[state.file], state.line), *outer], state.column)
+            yield _LineRow(state.address, [Place(files[state.file], state.line), *outer], state.column, names)
 
 
 def _files(program: Any, unit: Any) -> dict[int, str]:

@@ -24,8 +24,6 @@ _ACCESS = re.compile(r"(s|s_buffer|global|buffer|flat|scratch)_(load|store|atomi
 _WIDTH = re.compile(r"_(?:(?:dword)?x(\d+)|[us]?(byte|short)|[biuf](\d+))(?:_|$)")
 _CACHE = re.compile(r"buffer_(wbl2|inv|invl2|wbinvl1(_vol)?|gl[01]_inv)|global_(inv|wb|wbinv)")
 _FENCE = re.compile(r"buffer_(wb|invl2|gl1_inv|inv.* sc1)|global_(wb|inv).*SCOPE_(DEV|SYS)")
-# gfx90a reaches scratch with buffer instructions that take no offset for each lane.
-_SCRATCH = re.compile(r"scratch_|buffer_\w+ \S+, off, s\[\d+:\d+\], ")
 _COUNTERS: dict[str, tuple[Queue, ...]] = {
     "vm": ("load",), "load": ("load",), "vs": ("store",), "store": ("store",), "lgkm": ("lds", "scalar"),
     "ds": ("lds",), "km": ("scalar",), "exp": (), "sample": (), "bvh": (),
@@ -79,7 +77,10 @@ class Instruction(NamedTuple):
     """`text` is as the compiler or the disassembler printed it. `address` counts bytes from the start of the image.
 
     `target` is the address that a branch goes to. `literal` is the value of an operand that the text gives as a symbol.
-    `column` tells the calls on one source line apart.
+    `column` tells the calls on one source line apart. A buffer instruction `is_spill` if it reaches scratch.
+
+    A code object's lines also tell which of HIP's `builtins`, such as `__syncthreads`, it is part of, and whether the
+    compiler has `merged` it from several statements.
     """
 
     name: str
@@ -90,6 +91,9 @@ class Instruction(NamedTuple):
     address: int = 0
     target: int | None = None
     literal: int | None = None
+    is_spill: bool = False
+    builtins: tuple[str, ...] = ()
+    merged: bool = False
 
     @property
     def operands(self) -> tuple[str, ...]:
@@ -101,7 +105,8 @@ class Instruction(NamedTuple):
 
     @property
     def decoded(self) -> Decoded:
-        return _decode(self.name, self.text)
+        decoded = _decode(self.name, self.text)
+        return decoded._replace(is_scratch=True) if self.is_spill else decoded
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -131,7 +136,7 @@ def _decode(name: str, text: str) -> Decoded:
         effect: Effect = "load" if access[2] == "load" else "store" if access[2] == "store" else "atomic"
         returns = effect == "load" or (effect == "atomic" and bool(re.search(r" glc| sc0|_RETURN|_RT", text)))
         unit: Unit = "scalar" if name.startswith("s_") else "memory"
-        return Decoded(unit, effect, _bits(name), returns=returns, is_scratch=bool(_SCRATCH.match(text)))
+        return Decoded(unit, effect, _bits(name), returns=returns, is_scratch=access[1] == "scratch")
     if _CACHE.fullmatch(name):
         writes_back, invalidates = "_wb" in name and "invl1" not in name, "inv" in name and name != "buffer_invl2"
         return Decoded(

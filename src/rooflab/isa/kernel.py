@@ -57,11 +57,20 @@ class Kernel:
     ) -> "Kernel":
         """With its control flow worked out. `notes` is the kernel's item of `amdhsa.kernels`."""
         found, indices = list(instructions), {each.address: index for index, each in enumerate(instructions)}
+        settings = fields.get("descriptor", {})
+        # gfx90a reaches scratch with buffer instructions that take no offset for each lane.
+        spills_to_buffer = settings.get("user_sgpr_private_segment_buffer") and settings.get(
+            "private_segment_fixed_size"
+        )
         for index, each in enumerate(found):
             if each.name.startswith(("s_setpc", "s_set_pc")):
                 found[index] = each._replace(
                     target=_long_branch_target(found[max(0, index - _LONG_BRANCH) : index + 1])
                 )
+            elif each.name == "s_setvskip" and each.operands[0] != "0":
+                found[index] = each._replace(target=_end_of_skip(found, index))
+            elif each.name.startswith("buffer") and "off" in each.operands and spills_to_buffer:
+                found[index] = each._replace(is_spill=True)
         if not fields.get("has_lines", True):
             found = [each._replace(place=Place(fields["name"], number)) for number, each in enumerate(found, 1)]
         flow = ControlFlow([_successors(found, indices, index) for index in range(len(found))])
@@ -149,9 +158,18 @@ def _long_branch_target(instructions: Sequence[Instruction]) -> int | None:
     return None
 
 
+def _end_of_skip(instructions: Sequence[Instruction], index: int) -> int | None:
+    """The address of the next `s_setvskip`, if there are only vector instructions and no-ops before it."""
+    rest = (instructions[at] for at in range(index + 1, len(instructions)))
+    end = next((each for each in rest if each.name.startswith("s_") and each.name != "s_nop"), None)
+    return end.address if end and end.name == "s_setvskip" else None
+
+
 def _successors(instructions: Sequence[Instruction], indices: Mapping[int, int], index: int) -> tuple[int, ...]:
     instruction = instructions[index]
     name, following = instruction.name, (index + 1,) if index + 1 < len(instructions) else ()
+    if name == "s_setvskip" and instruction.target is not None:
+        return tuple(dict.fromkeys([indices[instruction.target], *following]))
     if not name.startswith(_TRANSFERS):
         return following
     target = None if instruction.target is None else indices.get(instruction.target)

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from rooflab.emulator.accesses import Clipped, Stray
-from rooflab.emulator.instructions.operands import Decoder
+from rooflab.emulator.instructions.operands import Decoder, registers
 from rooflab.emulator.machine import Waves
 from rooflab.emulator.memory import SLOT_BITS, Allocation
+from rooflab.emulator.registers import VGPR
 from rooflab.emulator.stops import Unsupported
 
 Addresses = Callable[[Waves], tuple[np.ndarray, np.ndarray | None]]
@@ -25,18 +26,31 @@ def flat_addresses(d: Decoder, vector: str, scalar: str) -> Addresses:
 
 
 def buffer_addresses(d: Decoder, vector: str, descriptor: str, scalar: str, kind: str, size: int) -> Addresses:
-    """A load or a store of several dwords moves those that are in range. The scalar offset counts against the range."""
+    """A load or a store of several dwords moves those that are in range. The scalar offset counts against the range.
+
+    On CDNA a stride matters only with `idxen`. Each lane then names a record, and the range counts records.
+    """
     keys, offset, index = d.reading(descriptor), d.number("offset"), d.step.index
-    lane, common = d.source(vector if d.flag("offen") else "0", "u32"), d.source(scalar, "u32")
-    is_divisible = size > 4 and kind != "atomic"
+    given = [f"v{key - VGPR}" for key in registers(vector)]
+    record = d.source(given.pop(0), "u32") if d.generation == 9 and d.flag("idxen") else None
+    lane, common = d.source(given.pop(0) if d.flag("offen") else "0", "u32"), d.source(scalar, "u32")
+    is_divisible, is_cdna = size > 4 and kind != "atomic", d.generation == 9
 
     def addresses(waves: Waves) -> tuple[np.ndarray, np.ndarray | None]:
         low, high, records = (waves.registers[key] for key in keys[:3])
-        if (high >> 16 & 0x3FFF).any():
-            raise Unsupported("its buffer has a stride")
+        stride = high >> 16 & 0x3FFF
+        has_stride = stride.any()
+        if has_stride and not (
+            is_cdna and stride.all() and not (high >> 31 | waves.registers[keys[3]] >> 23 & 1).any()
+        ):
+            raise Unsupported("its buffer has a stride, and is swizzled, adds the lane's number or is not on CDNA")
         shift = common(waves).astype(np.int64)
         base, room = ((high & 0xFFFF).astype(np.int64) << 32 | low) + shift, records - shift
         offsets, active = lane(waves) + offset if offset else lane(waves), waves.active
+        if record and has_stride:
+            inside = record(waves) < records
+            active = active if inside.all() else waves.by_lane(inside if active is None else active & inside)
+            return base + (record(waves) * stride + offsets), active
         if int(offsets.max()) + size > int(room.min()):
             outside, some = offsets > room - size, offsets <= room - 4 if is_divisible else None
             clipped = Clipped(

@@ -70,6 +70,18 @@ def decode(d: Decoder) -> None:
         raise Unsupported("it is not among the instructions that rooflab knows")
 
 
+def skip_vectors(d: Decoder) -> None:
+    """While the chosen bit is set, vector instructions are not issued. So it is a branch to the next `s_setvskip`."""
+    if d.operands[0] == "0":
+        return
+    if d.instruction.target is None:
+        raise Unsupported("it is emulated only if nothing but vector instructions lead to the next one")
+    value, bit = (d.source(text, "u32") for text in d.operands)
+    target, following = _target(d), d.step.index + 1
+    d.step.name, d.step.is_control = "s_cbranch_vskip", True
+    d.step.run = lambda waves: np.where((value(waves) >> (bit(waves) & 31) & 1)[..., 0], target, following)
+
+
 def set_mode(d: Decoder) -> None:
     """Of MODE, fp32 denormals (bits 4 and 5) and FP16_OVFL (23) may change."""
     if d.name in ("s_denorm_mode", "s_round_mode"):

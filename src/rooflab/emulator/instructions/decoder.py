@@ -4,7 +4,7 @@ import functools
 import re
 
 from rooflab.emulator.code import Code, Step
-from rooflab.emulator.instructions import alu, control, lanes, lds, matrix, transfers
+from rooflab.emulator.instructions import alu, control, indexing, lanes, lds, matrix, transfers
 from rooflab.emulator.instructions.operands import Decoder
 from rooflab.emulator.machine import Waves
 from rooflab.emulator.stops import Unsupported
@@ -33,7 +33,8 @@ def _step(code: Code, index: int) -> Step:
     try:
         d = Decoder(instruction.text, step, code)
         step.name = d.name
-        _build(d, instruction.text)
+        if not indexing.decode(d, build := functools.partial(_build, d, instruction.text)):
+            build()
         if d.modifiers:
             raise Unsupported(f"its modifier {next(iter(d.modifiers))} is not known")
     except (Unsupported, IndexError, KeyError, ValueError) as error:
@@ -59,6 +60,10 @@ def _build(d: Decoder, text: str) -> None:
         control.get_pc(d)
     elif name.startswith(("s_setreg", "s_denorm_mode", "s_round_mode")):
         control.set_mode(d)
+    elif name.startswith("s_set_gpr_idx"):
+        indexing.set_index(d)
+    elif name == "s_setvskip":
+        control.skip_vectors(d)
     elif decoded.unit == "matrix":
         matrix.decode(d)
     elif lanes.decode(d):

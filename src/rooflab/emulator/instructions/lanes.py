@@ -194,9 +194,15 @@ def _through_lds(d: Decoder) -> None:
     reach = 32 if d.generation == 11 else d.lanes
     first = np.arange(d.lanes, dtype=np.uint32) & (d.lanes - reach)
 
-    def run(waves: Waves) -> None:
+    def partners(waves: Waves) -> np.ndarray:
         others = (address(waves) + offset) >> 2 & (reach - 1)
-        others = others if reach == d.lanes else others | first
+        return others if reach == d.lanes else others | first
+
+    if "bpermute" in d.name:
+        d.step.from_inactive = lambda waves: waves.active & ~from_lanes(waves.active, partners(waves))
+
+    def run(waves: Waves) -> None:
+        others = partners(waves)
         if "bpermute" in d.name:
             result = from_lanes(_active_or_zero(waves, value(waves)), others)
         else:

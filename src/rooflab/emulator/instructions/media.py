@@ -40,6 +40,7 @@ for _bits in (8, 16, 32):
 row("v_sad_hi_u8", _THREE, functools.partial(_differences, 8, shift=16), traits="sums")
 row("v_msad_u8", _THREE, functools.partial(_differences, 8, skips_zeros=True), traits="sums")
 row("v_cvt_pk_u8_f32", "u32 <- f32 u32 u32", _insert_byte)
+row("v_cvt_off_f32_i4", "f32 <- i32", lambda a: (a << 28 >> 28) / 16)
 row("v_mullit_f32", "f32 <- f32 f32 f32", _lighting, 1)
 for _s in "iu":
     _convert = functools.partial(_normalised, np.dtype(f"{_s}2"))

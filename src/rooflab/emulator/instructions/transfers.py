@@ -119,7 +119,7 @@ def _is_coherent(d: Decoder, atomic: bool) -> bool:
 
 def decode(d: Decoder) -> None:
     match = re.fullmatch(r"(s|global|flat|buffer|scratch)_(load|store|atomic)_(lds_)?(\w+)", d.name)
-    if not match or (match[1] in ("s", "scratch") and match[2] == "atomic") or d.name.startswith("s_store"):
+    if not match or d.name.startswith("scratch_atomic"):
         raise Unsupported("it is not among the instructions that rooflab knows")
     space, kind = match[1], {"load": "read", "store": "write"}.get(match[2], "atomic")
     atomic = Atomic.named(match[4]) if kind == "atomic" else None
@@ -127,15 +127,15 @@ def decode(d: Decoder) -> None:
     to_lds, coherent = bool(match[3]) or d.flag("lds"), _is_coherent(d, bool(atomic))
     returns = d.step.decoded.returns
     d.step.tracks_unknowns = True
+    if space == "s":
+        _decode_scalar(d, kind, payload, atomic, coherent)
+        return
     texts = d.operands + ["off"] * (space == "flat")
     if space == "buffer":
         target = source = "" if to_lds else texts.pop(0)
     else:
         target = texts.pop(0) if returns and not to_lds else ""
         source = texts.pop(1) if kind != "read" else ""
-    if space == "s":
-        _decode_scalar_load(d, payload.loaded_to(d, target), texts, coherent)
-        return
     offset = int(d.modifiers.get("offset", "0"), 0)
     if space == "buffer":
         addresses = buffer_addresses(d, texts[0], texts[1], texts[2], kind, payload.size)
@@ -202,7 +202,7 @@ def _atomic(d: Decoder, site: _Site, atomic: Atomic, source: str, target: str) -
             releases: Any = TRUE
             is_held = access.allocation and not (waves.machine.dry and access.allocation.slots)
             if is_held and access.allocation and access.allocation.data is not None and access.offsets is not None:
-                offsets = np.broadcast_to(access.offsets, waves.shape)
+                offsets = np.broadcast_to(access.offsets, (*waves.shape[:2], 1) if site.scalar else waves.shape)
                 data = site.padded(access.allocation.data, offsets)
                 old, changed = atomic.apply(
                     data, offsets, access.active, operands, bool(target), waves.machine.lane_order
@@ -244,7 +244,9 @@ def _load_to_lds(d: Decoder, site: _Site, offset: int) -> Callable[[Waves], None
     return run
 
 
-def _decode_scalar_load(d: Decoder, payload: Payload, texts: list[str], coherent: bool) -> None:
+def _decode_scalar(d: Decoder, kind: str, payload: Payload, atomic: Atomic | None, coherent: bool) -> None:
+    """Only CDNA has scalar stores and atomics."""
+    data, *texts = d.operands
     base, offset = d.source(texts[0], "i64"), d.number("offset")
     more = d.source(texts[1], "u32" if registers(texts[1]) else "i32")
     size = payload.size
@@ -254,8 +256,14 @@ def _decode_scalar_load(d: Decoder, payload: Payload, texts: list[str], coherent
         return (base(waves) + offset + more(waves)) & -min(size, 4), None
 
     # The compiler widens a scalar load to a whole dword, and one of three dwords to four.
-    slack = 0 if size < 4 else 3 if size == 4 else size // 4 * (size >= 16)
+    slack = 0 if size < 4 or kind != "read" else 3 if size == 4 else size // 4 * (size >= 16)
     coherent |= d.step.index in d.code.word_atomics
-    site = _Site(d.step.index, "read", size, addresses, keys, coherent, scalar=True, slack=slack)
-    d.step.address, d.step.check, d.step.coherent = keys, site.check, coherent
-    d.step.run = lambda waves: payload.give(waves, site.read(waves))
+    site = _Site(d.step.index, kind, size, addresses, keys, coherent, scalar=True, slack=slack)
+    d.step.address, d.step.check, d.step.coherent = keys, site.check, coherent and kind != "write"
+    if atomic:
+        d.step.run = _atomic(d, site, atomic, data, data if coherent else "")
+    elif kind == "write":
+        d.step.run = _store(site, payload.stored_from(d, data))
+    else:
+        loaded = payload.loaded_to(d, data)
+        d.step.run = lambda waves: loaded.give(waves, site.read(waves))

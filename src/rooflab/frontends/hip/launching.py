@@ -200,6 +200,7 @@ def _run(
 
     stores, footprint = _Stores(), Footprint()
     observers: list[Observer] = [stores] if session.mode.dry else [footprint] * runtime.streams.are_several
+    observers += session.witness.observers(runtime.launches)
     mode = replace(session.mode, progress=show, seed=runtime.launches, observers=observers)
     front_end = HipFrontEnd(kernel.architecture.wave_size)
     with buffers.registered_on_device():
@@ -208,6 +209,7 @@ def _run(
     result = result if session.mode.dry else result.without(["narrow-loads"])
     runtime.tell(launch := record_of(result, session.compiler, dispatch, described))
     runtime.tell(Withdrawn(running.key))
+    session.witness.launched(launch, buffers.on_host)
     runtime.marks.launched(launch, buffers.on_host)
     if session.mode.dry:
         writable = [buffers.at(each.address) for each in dispatch.pointers if not is_const[each]]

@@ -6,9 +6,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from rooflab.emulator.machine import Observer
 from rooflab.examine import Mode
 from rooflab.frontends.hip.api import Dim3, ErrorCode, require
-from rooflab.frontends.hip.buffers import Buffers, SharedFile
+from rooflab.frontends.hip.buffers import Buffer, Buffers, SharedFile, Span
 from rooflab.frontends.hip.host import Host
 from rooflab.frontends.hip.modules import Symbol
 from rooflab.frontends.hip.properties import memory_bytes
@@ -17,6 +18,7 @@ from rooflab.frontends.hip.unwritten import MarksInCopies
 from rooflab.frontends.stand_in import Tell
 from rooflab.frontends.streams import Streams, reporting_races
 from rooflab.hardware import Gpu
+from rooflab.launch import Launch
 from rooflab.verdict import Entry
 
 _Handled = TypeVar("_Handled")
@@ -26,6 +28,20 @@ _STACK_LIMIT, _HEAP_LIMIT = 0, 2
 _FIRST_HANDLE = 0x7_0000_0000
 
 
+class Witness:
+    """Sees a program's launches and copies, to explain a failure later."""
+
+    def observers(self, number: int) -> list[Observer]:
+        """For the emulated launch that is about to start, whose seed is `number`."""
+        return []
+
+    def launched(self, launch: Launch, on_host: list[Buffer]) -> None:
+        """It has ended. The host can read these buffers with no copy."""
+
+    def copied(self, target: Span, source: Span | None) -> None:
+        """With no `source`, the target is filled."""
+
+
 class Session(NamedTuple):
     """What the processes of one run share. `compiler` is what reports say made the code."""
 
@@ -33,6 +49,7 @@ class Session(NamedTuple):
     tell: Tell
     compiler: str
     mode: Mode
+    witness: Witness = Witness()
 
 
 class Ended(Exception):
@@ -74,6 +91,11 @@ class Runtime:
         if entry not in self._told:
             self._told.add(entry)
             self.tell(entry)
+
+    def copied(self, target: Span, source: Span | None) -> None:
+        """Before a copy, or with no `source` a fill."""
+        self.marks.copied(target, source)
+        self.session.witness.copied(target, source)
 
     def unlaunched(self) -> list[str]:
         """The kernels that were never launched, of the modules from which some were."""

@@ -144,7 +144,7 @@ def copying(
     def task() -> None:
         _use(runtime, "a copy", sources, targets)
         for row, (target, source) in enumerate(zip(targets, sources, strict=True)):
-            runtime.marks.copied(target, source)
+            runtime.copied(target, source)
             data = given[row] if given else runtime.buffers.read(source)
             runtime.has_guessed |= data is None and not (target.buffer and target.buffer.is_on_device)
             runtime.buffers.write(target, data)
@@ -225,7 +225,7 @@ def filling(runtime: Runtime, targets: list[Span], value: int, itemsize: int) ->
         for each in targets:
             is_kept = runtime.buffers.keeps(each)
             runtime.buffers.write(each, np.tile(pattern, each.size // itemsize) if is_kept else None)
-            runtime.marks.copied(each, None)
+            runtime.copied(each, None)
 
     return task
 
