@@ -36,6 +36,10 @@ class Constants:
 
 # How far the range reaches to each side, as a factor: where published times validate the model, and elsewhere.
 SPREAD, UNVALIDATED_SPREAD = 1.35, 2.0
+# A smaller predicted ratio between two versions of a kernel is too close to call.
+SMALLEST_GAIN = 1.1
+# Raise this with any change to the terms or the constants. Stored predictions are compared only within one version.
+MODEL_VERSION = 2
 
 _CDNA3 = Constants(
     launch_us=1.5, fetch=2, dispatch=16, issue=4, barrier=16, overlap=3, lds_bytes=128, lds_latency=64,
