@@ -2,6 +2,7 @@
 #include <hip/hip_runtime.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cassert>
 #include <cstdio>
 #include <functional>
@@ -295,6 +296,61 @@ int module() {
   return last(arguments.out) != 7;
 }
 
+__global__ void on_the_heap(int** blocks, int* out, int count) {
+  if (!out) {
+    blocks[threadIdx.x] = new int[4]{1, 2, 3, N};
+    return;
+  }
+  out[N - 1] = blocks[0][count - 1];
+  __syncthreads();
+  delete[] blocks[threadIdx.x];
+}
+
+int heap() {
+  int **blocks = (int**)allocated(), *out = allocated();
+  on_the_heap<<<1, 3>>>(blocks, nullptr, 0);
+  on_the_heap<<<1, 3>>>(blocks, out, 4 + wrong);
+  return last(out) != N;
+}
+
+// A host function holds its stream until the main thread lets it go.
+int gate() {
+  static std::atomic<int> opened;
+  int* out = allocated();
+  OK(hipLaunchHostFunc(nullptr, [](void*) { while (!opened) {} opened = 2; }, nullptr));
+  fill<<<1, N>>>(out, 1);
+  opened = 1;
+  return last(out) != N || opened != 2;
+}
+
+extern "C" {
+int hiprtcCreateProgram(void**, const char*, const char*, int, const char**, const char**);
+int hiprtcCompileProgram(void*, int, const char**), hiprtcGetCodeSize(void*, size_t*), hiprtcGetCode(void*, char*);
+int hiprtcGetProgramLogSize(void*, size_t*), hiprtcGetProgramLog(void*, char*);
+}
+
+int compiled_late() {
+  const char *header = "#define VALUE 7", *name = "value.h", *option = wrong ? "-DSHIFT=1" : "-DSHIFT=0";
+  const char* source = "#include <value.h>\nextern \"C\" __global__ void set(int* out) { out[threadIdx.x + SHIFT] = VALUE; }";
+  void* program;
+  size_t size;
+  EXPECT(!hiprtcCreateProgram(&program, source, "set.cu", 1, &header, &name));
+  EXPECT(hiprtcCompileProgram(program, 0, nullptr) == 6 && !hiprtcGetProgramLogSize(program, &size));
+  std::string text(size, ' ');
+  EXPECT(!hiprtcGetProgramLog(program, text.data()) && text.find("'SHIFT'") != text.npos);
+  EXPECT(!hiprtcCompileProgram(program, 1, &option) && !hiprtcGetCodeSize(program, &size));
+  text.resize(size);
+  EXPECT(!hiprtcGetCode(program, text.data()));
+  hipModule_t loaded;
+  hipFunction_t function;
+  int* out = allocated();
+  void* arguments[] = {&out};
+  OK(hipModuleLoadData(&loaded, text.data()));
+  OK(hipModuleGetFunction(&function, loaded, "set"));
+  OK(hipModuleLaunchKernel(function, 1, 1, 1, N, 1, 1, 0, nullptr, arguments, nullptr));
+  return last(out) != 7;
+}
+
 int main(int count, char** arguments) {
 #define SCENARIO(name) {#name, name}
   std::map<std::string, std::function<int()>> scenarios{
@@ -302,7 +358,8 @@ int main(int count, char** arguments) {
       SCENARIO(host_memory), SCENARIO(freed), SCENARIO(null_stream), SCENARIO(capture), SCENARIO(nodes),
       SCENARIO(cooperative), SCENARIO(assertion), SCENARIO(threads), SCENARIO(never_waits), SCENARIO(lacking),
       SCENARIO(crash), SCENARIO(hang), SCENARIO(stops_early), SCENARIO(module), SCENARIO(unwritten),
-      SCENARIO(wrong_wait), SCENARIO(past_a_variable), SCENARIO(padding), SCENARIO(printed),
+      SCENARIO(wrong_wait), SCENARIO(past_a_variable), SCENARIO(padding), SCENARIO(printed), SCENARIO(heap),
+      SCENARIO(gate), SCENARIO(compiled_late),
       {"nothing", [] { return 0; }}};
   wrong = count > 2;
   return scenarios.at(arguments[1])();

@@ -30,6 +30,7 @@ def errors(report):
         ("nodes", "race", "on another stream"),
         ("cooperative", "launch-refused", "hipErrorCooperativeLaunchTooLarge"),
         ("assertion", "device-assert", "`threadIdx.x < limit`"),
+        ("heap", "out-of-bounds", "reads byte 16 of 16 bytes from `malloc`"),
         ("never_waits", "out-of-bounds", "`out`"),
     ],
 )
@@ -40,7 +41,7 @@ def test_a_fault_is_found_and_its_twin_passes(scenarios, gpu, scenario, rule, sa
 
 
 @pytest.mark.parametrize(
-    "scenario", ["errors", "variables", "host_memory", "threads", "wrong_wait", "padding", "cooperative"]
+    "scenario", ["errors", "variables", "host_memory", "threads", "wrong_wait", "padding", "cooperative", "gate"]
 )
 def test_the_runtime_does_what_the_program_expects(scenarios, scenario):
     report = rooflab.emulate(scenarios, scenario, gpu="rx9070xt")
@@ -52,6 +53,11 @@ def test_the_device_is_the_one_that_was_named(scenarios, capfd):
     assert {"gfx942:sramecc+:xnack- 64 304 65536 2", "gfx1201 32 32 65536 4"} <= set(
         capfd.readouterr().err.splitlines()
     )
+
+
+def test_source_that_the_program_compiles_is_checked_by_its_line(scenarios):
+    finding = errors(rooflab.emulate(scenarios, "compiled_late", "wrong", gpu="mi300x"))["out-of-bounds"]
+    assert (finding["file"], finding["line"]) == ("text", 2) and "threadIdx.x + SHIFT" in finding["source"]
 
 
 def test_a_kernel_prints(scenarios, capfd):
@@ -104,7 +110,7 @@ def test_a_code_object_is_loaded_by_a_program_and_read_alone(scenarios, hipcc, t
     hipcc(
         "--offload-arch=gfx942",
         "--offload-arch=gfx1100",
-        "--cuda-device-only",
+        "--genco",
         source,
         "-o",
         code := tmp_path / "set.co",

@@ -7,7 +7,7 @@ from rooflab.checks.reporter import Reporter
 from rooflab.emulator.accesses import VERBS, Clipped, Stray
 from rooflab.emulator.dispatch import Pointer
 from rooflab.emulator.machine import Observer, Waves
-from rooflab.emulator.memory import Allocation
+from rooflab.emulator.memory import SLOT_BITS, Allocation
 
 # An instruction may add this much to the offset that masks a lane.
 _MASK_SLACK = 2**13
@@ -56,6 +56,10 @@ class Bounds(Observer):
         if self._machine.setup.memory.was_freed(address):
             message = f"{does} address {address:#x}, in a {reporter.front_end.buffer} that has been freed"
             reporter.fault("out-of-bounds", index, message, cause="freed memory")
+            return
+        if (block := self._machine.slots.get(address >> SLOT_BITS)) and block.address in self._machine.setup.memory.heap:
+            where = f"byte {address - block.address:,} of {block.nbytes:,} bytes from `malloc` or `new`"
+            reporter.fault("out-of-bounds", index, f"{does} {where}")
             return
         pointers = [(pointer, allocation) for pointer, allocation in self._machine.pointers if allocation]
         for pointer, allocation in pointers:

@@ -1,7 +1,8 @@
-"""The runtime's end of ROCm's hostcall, through which a kernel's `printf` and a failed assertion send their text."""
+"""The runtime's end of ROCm's hostcall, through which a kernel prints, fails an assertion, and asks for memory."""
 
 import re
 import struct
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,6 +13,7 @@ _FREE, _READY, _DOORBELL = 3, 4, 8
 _PACKETS, _HEADERS = 1024, 16
 _PAYLOADS = _HEADERS + 3 * _PACKETS
 _BEGIN, _END = 1, 2
+_MEMORY_SERVICE = 3
 _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)(ll|l|h*)([a-zA-Z%])")
 
 
@@ -25,8 +27,11 @@ class Hostcall:
         words[_HEADERS : _PAYLOADS - 3 : 3] = _PACKETS + np.arange(1, _PACKETS)
         self._messages: list[bytes] = []
 
-    def serve(self) -> list[tuple[bool, str]]:
-        """Answers the packets that are ready. For each message that ends: whether it is an error, and its text."""
+    def serve(self, heap: Callable[[int, int], int]) -> list[tuple[bool, str]]:
+        """Answers the packets that are ready. For each message that ends: whether it is an error, and its text.
+
+        `heap` gets an address to free, or else a size to allocate.
+        """
         words, ended = self._words, []
         link, words[_READY] = int(words[_READY]), 0
         while link:
@@ -34,6 +39,9 @@ class Hostcall:
             link, lanes = int(words[header]), int(words[header + 1])
             for at in (payload + 8 * lane for lane in range(64) if lanes >> lane & 1):
                 descriptor = int(words[at])
+                if int(words[header + 2]) % 2**32 == _MEMORY_SERVICE:
+                    words[at] = heap(descriptor, int(words[at + 1]))
+                    continue
                 if descriptor & _BEGIN:
                     words[at] = descriptor = descriptor & 0xFE | len(self._messages) << 8
                     self._messages.append(b"")

@@ -49,6 +49,7 @@ class Memory:
         self._count = end >> SLOT_BITS
         self.slots: dict[int, Allocation] = {}
         self.origins = Origins()
+        self.heap: dict[int, Allocation] = {}  # by address: those that kernels have made
         self._freed: dict[int, range] = {}  # by slot: the addresses of the last allocation that was freed there
         self._next = _FIRST_SLOT
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rooflab.emulator.accesses import Access
+from rooflab.emulator.heap import use_heap
 from rooflab.emulator.instructions import lds
 from rooflab.emulator.instructions.addressing import Addresses, Located, buffer_addresses, flat_addresses, locate
 from rooflab.emulator.instructions.atomics import Atomic
@@ -223,7 +224,7 @@ def _atomic(d: Decoder, site: _Site, atomic: Atomic, source: str, target: str) -
 
 def _serve_hostcall(waves: Waves, index: int) -> None:
     machine = waves.machine
-    for is_error, text in machine.hostcall.serve() if machine.hostcall else ():
+    for is_error, text in machine.hostcall.serve(functools.partial(use_heap, waves, index)) if machine.hostcall else ():
         if is_error:
             raise Trapped(index, waves.ordinal, text)
         if not machine.dry:

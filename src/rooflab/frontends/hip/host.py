@@ -13,7 +13,7 @@ _PAGE, _MOST_AT_ONCE = 4096, 2**30
 
 
 class Order(enum.IntEnum):
-    RETURN, MAP, UNMAP, CALL = range(4)
+    RETURN, MAP, UNMAP, START_CALLING = range(4)
 
 
 class HipCall(NamedTuple):
@@ -31,10 +31,12 @@ class Host:
         self.connection = connection
         self.pid = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
         self._memory = os.open(f"/proc/{self.pid}/mem", os.O_RDWR)
+        self._caller: list[int] = []  # the pipes to and from the thread that runs host functions
 
     def close(self) -> None:
         self.connection.close()
-        os.close(self._memory)
+        for each in (self._memory, *self._caller):
+            os.close(each)
 
     def next_call(self) -> HipCall | None:
         """None once the process has ended."""
@@ -49,12 +51,33 @@ class Host:
 
     def carry_out(self, order: Order, *words: int) -> bool:
         """Whether it succeeded. The process must be waiting for a call to return."""
+        return not self._answer_to(order, *words)[0]
+
+    def _answer_to(self, order: Order, *words: int) -> list[int]:
         self.reply(order, *words)
         if (answer := self.next_call()) is None:
             raise BrokenPipeError
-        if answer.name != "done":
-            raise Lacking(f"{answer.name} inside a stream's callback")
-        return not answer.words[0]
+        return answer.words
+
+    def start_calling(self) -> None:
+        """Starts the thread for `call`. The process must be waiting for a call to return."""
+        if not self._caller:
+            failed, *pipes = self._answer_to(Order.START_CALLING)[:3]
+            if failed:
+                raise Lacking("a host function in a program that cannot start a thread")
+            modes = os.O_WRONLY, os.O_RDONLY
+            self._caller = [os.open(f"/proc/{self.pid}/fd/{n}", mode) for n, mode in zip(pipes, modes, strict=True)]
+
+    def call(self, function: int, *arguments: int) -> None:
+        """Runs a host function, and waits until it returns."""
+        os.write(self._caller[0], struct.pack("4Q", function, *(*arguments, 0, 0)[:3]))
+        refused = None
+        while (name := os.read(self._caller[1], _REQUEST.size).partition(b"\0")[0].decode()) != "done":
+            if not name:
+                raise BrokenPipeError
+            refused = name
+        if refused:
+            raise Lacking(f"{refused} inside a stream's callback")
 
     def read_some(self, address: int, size: int) -> bytes:
         """Fewer bytes than `size`, if the process's memory ends before."""

@@ -159,7 +159,7 @@ def prepared(runtime: Runtime, symbol: Symbol, shape: Shape, arguments: bytes) -
     if any(each.kind == "hidden_heap_v1" for each in kernel.parameters) and symbol.module.code.has_function(
         "__ockl_dm_"
     ):
-        raise Lacking(f"`malloc` or `new` in the kernel {name}")
+        raise Lacking(f"ROCm's own `malloc`, in the kernel {name} that rooflab's hipcc did not build,")
     dispatch = replace(dispatch, image=symbol.module.image.address, variables=symbol.module.variables)
 
     def run() -> None:

@@ -20,7 +20,7 @@ def _nothing() -> None:
 
 @dataclass(eq=False)
 class Node:
-    """If it `needs_host`, it reaches pageable memory or calls a function, which only a waiting program can allow."""
+    """If it `needs_host`, it reaches pageable memory, which only a waiting program can allow."""
 
     task: Task
     after: list["Node"]

@@ -14,7 +14,15 @@ from typing import NamedTuple
 from rooflab.errors import RooflabError, machine_error
 from rooflab.frontends.hip.api import CALLS, ErrorCode, HipError, Lacking
 from rooflab.frontends.hip.buffers import SharedFile
-from rooflab.frontends.hip.calls import code, device, graphs, kernels, memory, streams  # noqa: F401  (they fill CALLS)
+from rooflab.frontends.hip.calls import (  # noqa: F401  (they fill CALLS)
+    code,
+    compiling,
+    device,
+    graphs,
+    kernels,
+    memory,
+    streams,
+)
 from rooflab.frontends.hip.host import BadAddress, HipCall, Host, Order
 from rooflab.frontends.hip.runtime import Ended, Runtime, Session
 from rooflab.verdict import Entry

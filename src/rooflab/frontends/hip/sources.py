@@ -86,7 +86,7 @@ def compile_program(sources: SourceFiles, arch: str, tools: Toolchain, scratch: 
     if "undefined reference to `main'" in done.stderr:
         raise RooflabError(
             f"{sources.files[0]} has no `main`, so nothing launches its kernels; give the file that has it too, or "
-            "inspect a code object made by `$(rooflab toolchain)/bin/hipcc --offload-arch=TARGET --cuda-device-only`"
+            "inspect a code object made by `$(rooflab toolchain)/bin/hipcc --offload-arch=TARGET --genco`"
         )
     # An error in one of HIP's templates is followed by notes on how the program's own code got there.
     first = _ERROR.search(done.stderr)

@@ -19,7 +19,7 @@
 #include "names.h"
 
 typedef uint64_t word;
-enum { WORDS = 16, RETURN = 0, MAP, UNMAP, CALL };
+enum { WORDS = 16, RETURN = 0, MAP, UNMAP, START_CALLING };
 struct request { char name[96]; word thread, words[WORDS]; };
 struct reply { word order, words[4]; };
 
@@ -66,7 +66,35 @@ static word map_shared(word address, word size, word offset) {
   return mapped != (void *)address;
 }
 
+// A stream's host functions run in a thread of their own, as HIP's do. The server reaches it through these two pipes.
+static int to_caller[2], from_caller[2];
+static __thread int is_caller;
+
+static void tell_server(const char *name) {
+  struct request request = {};
+  strncpy(request.name, name, sizeof request.name - 1);
+  fflush(stdout);
+  write(from_caller[1], &request, sizeof request);
+}
+
+static void *call_functions(void *unused) {
+  is_caller = 1;
+  for (word given[4];;) {
+    ssize_t size = read(to_caller[0], given, sizeof given);
+    if (size < 0 && errno == EINTR) continue;
+    if (size != sizeof given) return 0;
+    ((void (*)(word, word, word))given[0])(given[1], given[2], given[3]);
+    tell_server("done");
+  }
+}
+
+static word start_calling(void) {
+  pthread_t thread;
+  return pipe2(to_caller, O_CLOEXEC) || pipe2(from_caller, O_CLOEXEC) || pthread_create(&thread, 0, call_functions, 0);
+}
+
 static word forward(const char *name, const word *words) {
+  if (is_caller) return tell_server(name), hipErrorNotSupported;
   pthread_mutex_lock(&turn);
   connect_once();
   fflush(stdout);  // So that it comes before what a kernel prints, and is not lost if the run is ended.
@@ -75,8 +103,8 @@ static word forward(const char *name, const word *words) {
     word *given = reply.words, failed = 0;
     if (reply.order == MAP) failed = map_shared(given[0], given[1], given[2]);
     if (reply.order == UNMAP) failed = munmap((void *)given[0], given[1]);
-    if (reply.order == CALL) ((void (*)(word, word, word))given[0])(given[1], given[2], given[3]);
-    reply = exchange("done", (word[WORDS]){failed});
+    if (reply.order == START_CALLING) failed = start_calling();
+    reply = exchange("done", (word[WORDS]){failed, to_caller[1], from_caller[0]});
   }
   pthread_mutex_unlock(&turn);
   return reply.words[0];
@@ -116,6 +144,10 @@ const char *hipGetErrorName(hipError_t error) {
 #define NAME_ERROR(each) if (error == each) return #each;
   ERRORS(NAME_ERROR)
   return "hipErrorUnknown";
+}
+
+const char *hiprtcGetErrorString(int error) {
+  return error == 0 ? "HIPRTC_SUCCESS" : error == 6 ? "HIPRTC_ERROR_COMPILATION" : "HIPRTC_ERROR_INVALID_INPUT";
 }
 
 const char *hipGetErrorString(hipError_t error) { return error ? hipGetErrorName(error) : "no error"; }

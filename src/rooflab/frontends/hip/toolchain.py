@@ -35,6 +35,11 @@ _UNDECLARED = (
     "__hipRegisterManagedVar", "__hipRegisterTexture", "__hipRegisterSurface", "hipExtModuleLaunchKernel",
     "hipHccModuleLaunchKernel", "hipCreateChannelDesc", "hipGetDeviceProperties",
 )  # fmt: skip
+_HIPRTC = (
+    "CreateProgram", "DestroyProgram", "CompileProgram", "GetCode", "GetCodeSize", "GetProgramLog", "GetProgramLogSize",
+    "AddNameExpression", "GetLoweredName", "GetBitcode", "GetBitcodeSize", "Version", "LinkCreate", "LinkAddFile",
+    "LinkAddData", "LinkComplete", "LinkDestroy",
+)  # fmt: skip
 _MANGLED = {"hipExtModuleLaunchKernel": "_Z24hipExtModuleLaunchKernelP18ihipModuleSymbol_tjjjjjjmP12ihipStream_tPPvS4_P11ihipEvent_tS6_j"}  # fmt: skip  # noqa: E501
 _IN_C = {"hipGetDevicePropertiesR0600", "hipDeviceGetAttribute"}
 # A program that was linked with a real libamdhip64 asks for these versions of its symbols.
@@ -51,6 +56,30 @@ _WAVE_SIZE = """#ifndef __AMDGCN_WAVEFRONT_SIZE
 #define __AMDGCN_WAVEFRONT_SIZE 64
 #endif
 #endif
+"""
+# `malloc` in a kernel asks the runtime for each block, so that the sanitizer knows its size. ROCm's would carve slabs.
+_HEAP = """#ifdef __HIP_DEVICE_COMPILE__
+#define __HEAP extern "C" __attribute__((device, always_inline)) inline
+extern "C" __attribute__((device)) unsigned long long __ockl_devmem_request(unsigned long long, unsigned long long);
+__HEAP unsigned long long __ockl_dm_alloc(unsigned long long size) { return __ockl_devmem_request(0, size); }
+__HEAP void __ockl_dm_dealloc(unsigned long long address) { __ockl_devmem_request(address, 0); }
+#undef __HEAP
+#endif
+"""
+# As ROCm's hipcc does, it takes CUDA and C++ files for HIP, unless `-x` has named a language.
+_HIPCC = """#!/bin/sh
+named=
+for each do
+  shift
+  case $each in
+    --genco) set -- "$@" --cuda-device-only ;;
+    -x*) named=x; set -- "$@" "$each" ;;
+    -*) set -- "$@" "$each" ;;
+    *.cu | *.cpp | *.cc | *.cxx) [ "$named" ] && set -- "$@" "$each" || set -- "$@" -x hip "$each" -x none ;;
+    *) set -- "$@" "$each" ;;
+  esac
+done
+exec {command} --hip-link "$@"
 """
 _CMAKE_TOOLCHAIN = """set(CMAKE_HIP_COMPILER [[{clang}]])
 set(CMAKE_HIP_COMPILER_ROCM_ROOT [[{root}]])
@@ -85,8 +114,8 @@ class Toolchain(NamedTuple):
 
 
 def _options(root: Path) -> list[str]:
-    wave = f"-include{root / 'include' / 'wave_size.h'}"
-    return [f"--rocm-path={root}", f"--hip-path={root}", "-O3", "-gline-tables-only", "-fhip-kernel-arg-name", wave]
+    first = f"-include{root / 'include' / 'prelude.h'}"
+    return [f"--rocm-path={root}", f"--hip-path={root}", "-O3", "-gline-tables-only", "-fhip-kernel-arg-name", first]
 
 
 def check_platform() -> None:
@@ -171,11 +200,11 @@ def _build(folder: Path, made: Toolchain, include: Path, libraries: Path) -> Non
         "share/hip/version": "".join(
             f"HIP_VERSION_{part}={number}\n" for part, number in zip(("MAJOR", "MINOR", "PATCH"), version, strict=True)
         ),
-        "include/wave_size.h": _WAVE_SIZE if version < (7,) else "",
+        "include/prelude.h": _WAVE_SIZE * (version < (7,)) + _HEAP,
         "toolchain.cmake": _CMAKE_TOOLCHAIN.format(
             clang=made.clang, root=made.root, options=shlex.join(_options(made.root))
         ),
-        "bin/hipcc": f'#!/bin/sh\nexec {shlex.join(made.command)} --hip-link "$@"\n',
+        "bin/hipcc": _HIPCC.format(command=shlex.join(made.command)),
     }
     for package in ("hip", "hip-lang"):
         files[f"lib/cmake/{package}/{package}-config.cmake"] = _CMAKE_TARGETS.replace("@VERSION@", dotted)
@@ -218,6 +247,7 @@ def _build_stand_in(folder: Path, clang: Path, major: int) -> None:
     compile_c = [str(clang), "--driver-mode=gcc", "-D__HIP_PLATFORM_AMD__", f"-I{folder / 'include'}", "-w"]
     header = _run([*compile_c, "-E", "-P", "-x", "c", "-"], "#include <hip/hip_runtime_api.h>")
     declared = re.findall(r"(?<!inline )\bhipError_t\s+((?:__)?hip\w+)\s*\([^;{]*;", header)
+    declared += [f"hiprtc{name}" for name in _HIPRTC]
     functions = [(name, name) for name in sorted({*declared, *_UNDECLARED} - _IN_C)] + list(_MANGLED.items())
     errors = re.search(r"enum\s[^{;]*hipError_t\s*\{([^}]*)", header)
     assert errors
@@ -233,5 +263,7 @@ def _build_stand_in(folder: Path, clang: Path, major: int) -> None:
     library = folder / "lib" / "libamdhip64.so"
     script = f"-Wl,--version-script={folder / 'versions.map'}"
     _run([*compile_c, "-O1", "-shared", "-fPIC", f"-I{folder}", str(_SOURCE), script, "-o", str(library)])
+    os.link(library, compiler := library.with_name("libhiprtc.so"))
     for version in {5, 6, 7, major}:
-        os.link(library, f"{library}.{version}")
+        for name in (library, compiler):
+            os.link(library, f"{name}.{version}")

@@ -129,4 +129,4 @@ def add_fill(runtime: Runtime, result: int, graph: int, after: int, count: int, 
 @serves("hipGraphAddHostNode")
 def add_host_function(runtime: Runtime, result: int, graph: int, after: int, count: int, parameters: int) -> None:
     require(parameters)
-    add_node(runtime, result, graph, after, count, calling(runtime, *runtime.host.unpack("QQ", parameters)), True)
+    add_node(runtime, result, graph, after, count, calling(runtime, *runtime.host.unpack("QQ", parameters)), False)

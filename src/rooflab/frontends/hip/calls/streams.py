@@ -1,7 +1,6 @@
 """Streams, events and callbacks."""
 
 from rooflab.frontends.hip.api import ErrorCode, Int, Unsigned, require, serves
-from rooflab.frontends.hip.host import Order
 from rooflab.frontends.hip.queues import HipStream, Marker, Task
 from rooflab.frontends.hip.runtime import Runtime
 
@@ -88,19 +87,16 @@ def elapsed_time(runtime: Runtime, result: int, start: int, stop: int) -> None:
 
 def calling(runtime: Runtime, function: int, *arguments: int) -> Task:
     require(function)
-
-    def task() -> None:
-        runtime.host.carry_out(Order.CALL, function, *arguments)
-
-    return task
+    runtime.host.start_calling()
+    return lambda: runtime.host.call(function, *arguments)
 
 
 @serves("hipLaunchHostFunc")
 def launch_host_function(runtime: Runtime, stream: int, function: int, data: int) -> None:
-    runtime.queues.add(runtime.stream(stream), calling(runtime, function, data), needs_host=True)
+    runtime.queues.add(runtime.stream(stream), calling(runtime, function, data))
 
 
 @serves("hipStreamAddCallback")
 def add_callback(runtime: Runtime, stream: int, function: int, data: int, flags: Unsigned) -> None:
     require(not flags)
-    runtime.queues.add(runtime.stream(stream), calling(runtime, function, stream, 0, data), needs_host=True)
+    runtime.queues.add(runtime.stream(stream), calling(runtime, function, stream, 0, data))
