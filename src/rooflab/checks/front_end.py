@@ -3,7 +3,7 @@
 The defaults suit code of unknown origin: they excuse nothing, and use the words of AMD's ISA guides.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -53,6 +53,16 @@ class Load(NamedTuple):
     fix: str
 
 
+class LdsLayout(NamedTuple):
+    """`starts` has the offset of each variable or gap in LDS, and then their end.
+
+    `variables` has a name for the variable at each address of an instruction, in any order. Equal names mean one variable.
+    """
+
+    starts: Sequence[int]
+    variables: Mapping[int, Sequence[str]]
+
+
 class FrontEnd:
     """One launch's front end. A subclass overrides what is particular to it."""
 
@@ -74,6 +84,8 @@ class FrontEnd:
     repeats_loads = False
     # The LDS address to which the compiler sends the waves that have nothing to copy, if it does that.
     parking_address: int | None = None
+    # The kernel's variables in LDS, if its compiler has told.
+    lds_layout: LdsLayout | None = None
 
     # These rules need the compiler's IR, so a front end runs them in `faults` or not at all.
     rules_not_run: tuple[str, ...] = (

@@ -14,6 +14,7 @@ from rooflab.checks.handoffs import Handoffs, acquires
 from rooflab.checks.hazards import Hazards
 from rooflab.checks.lane_masks import LaneMasks
 from rooflab.checks.lds_races import LdsRaces
+from rooflab.checks.lds_variables import LdsVariables
 from rooflab.checks.races import Races
 from rooflab.checks.reporter import Reporter
 from rooflab.checks.stops import Stops
@@ -61,6 +62,8 @@ class Sanitizer:
             LdsRaces(reporter, waits, self.tally, handoffs),
         ]
         checks += [Barriers(reporter)] if has_only_block_barriers(code) and not self.machine.dry else []
+        if (layout := reporter.front_end.lds_layout) and not self.machine.dry:
+            checks.append(LdsVariables(reporter, layout))
         checks += [Variables(reporter)] if self.machine.dispatch.variables else []
         return [*checks, LaneMasks(reporter)] if self.machine.lanes == 64 else checks
 

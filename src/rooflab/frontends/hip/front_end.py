@@ -5,7 +5,7 @@ import re
 from types import MappingProxyType
 from typing import NamedTuple
 
-from rooflab.checks.front_end import FrontEnd
+from rooflab.checks.front_end import FrontEnd, LdsLayout
 from rooflab.isa.kernel import Kernel, Parameter
 from rooflab.profiles.labels import demangled, short_name
 
@@ -40,8 +40,8 @@ class HipFrontEnd(FrontEnd):
     fixes = MappingProxyType({**FrontEnd.fixes, **_FIXES})
     how_to_give_values = "copy them from the host into an allocation of at most 1 MiB that kernels take as `const`"
 
-    def __init__(self, lanes: int) -> None:
-        self._lanes = lanes
+    def __init__(self, lanes: int, lds_layout: LdsLayout | None = None) -> None:
+        self._lanes, self.lds_layout = lanes, lds_layout
 
     def waves(self, count: int) -> str:
         return f"a block of {count} waves" if count * self._lanes > 1024 else f"{count * self._lanes} threads"

@@ -202,7 +202,8 @@ def _run(
     observers: list[Observer] = [stores] if session.mode.dry else [footprint] * runtime.streams.are_several
     observers += session.witness.observers(runtime.launches)
     mode = replace(session.mode, progress=show, seed=runtime.launches, observers=observers)
-    front_end = HipFrontEnd(kernel.architecture.wave_size)
+    layout = None if mode.dry else session.shared_variables.layout_of(kernel)
+    front_end = HipFrontEnd(kernel.architecture.wave_size, layout)
     with buffers.registered_on_device():
         result = examine(kernel, dispatch, runtime.gpu, buffers.memory, front_end, mode)
     # Nearly every plain kernel loads 32 bits in a thread, and only a dry run can tell whether that costs time.

@@ -14,6 +14,7 @@ from rooflab.frontends.hip.host import Host
 from rooflab.frontends.hip.modules import Symbol
 from rooflab.frontends.hip.properties import memory_bytes
 from rooflab.frontends.hip.queues import HipStream, WorkQueues
+from rooflab.frontends.hip.shared_variables import SharedVariables
 from rooflab.frontends.hip.unwritten import MarksInCopies
 from rooflab.frontends.stand_in import Tell
 from rooflab.frontends.streams import Streams, reporting_races
@@ -50,6 +51,7 @@ class Session(NamedTuple):
     compiler: str
     mode: Mode
     witness: Witness = Witness()
+    shared_variables: SharedVariables = SharedVariables()
 
 
 class Ended(Exception):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rooflab.errors import MachineError, RooflabError
+from rooflab.frontends.hip.shared_variables import SharedVariables
 from rooflab.frontends.hip.toolchain import Toolchain
 from rooflab.isa.places import Place, innermost
 
@@ -62,11 +63,25 @@ def _hipified(sources: SourceFiles, scratch: Path) -> Iterator[str]:
     yield from ("-include", "hip/hip_runtime.h")  # As nvcc includes its own.
 
 
-def compile_program(sources: SourceFiles, arch: str, tools: Toolchain, scratch: Path) -> Path:
-    program, files = scratch / f"{sources.files[0].stem}-{arch}", [str(each.resolve()) for each in sources.files]
+def _command(sources: SourceFiles, arch: str, tools: Toolchain, scratch: Path) -> list[str]:
     command = [*tools.command, f"--offload-arch={arch}", "-std=c++17", "-Wno-unused-value", "-Wno-unused-result"]
     if any(each.suffix == ".cu" for each in sources.files):
         command += _hipified(sources, scratch)
+    return command
+
+
+def shared_variables_of(program: SourceFiles | Path, arch: str, tools: Toolchain, scratch: Path) -> SharedVariables:
+    """Those of a program that is already built are not known."""
+    if isinstance(program, Path):
+        return SharedVariables()
+    flags = [each for each in program.flags if not each.endswith((*SUFFIXES, ".c", ".o", ".a", ".so"))]
+    command = [*_command(program, arch, tools, scratch), *flags, "-x", "hip"]
+    return SharedVariables([[*command, str(each.resolve())] for each in program.files])
+
+
+def compile_program(sources: SourceFiles, arch: str, tools: Toolchain, scratch: Path) -> Path:
+    program, files = scratch / f"{sources.files[0].stem}-{arch}", [str(each.resolve()) for each in sources.files]
+    command = _command(sources, arch, tools, scratch)
     after = ["-x", "none", *sources.flags] if any(Path(each).is_file() for each in sources.flags) else sources.flags
     command += [
         *(part for file in files for part in ("-x", "hip", file)),
