@@ -6,6 +6,7 @@ from rooflab.emulator.accesses import Access
 from rooflab.emulator.dispatch import Pointer
 from rooflab.emulator.machine import Observer, Waves
 from rooflab.emulator.memory import Allocation, elements, picked
+from rooflab.emulator.sparse import zeros
 from rooflab.isa.places import Place
 
 
@@ -22,7 +23,7 @@ class Footprint(Observer):
                 self.touched[key] = (
                     place,
                     waves.machine.pointer_to(allocation, int(access.offsets.min())),
-                    np.zeros(allocation.nbytes, bool),
+                    zeros(allocation.nbytes, bool),
                 )
             size = access.size - access.slack
             cells = elements(self.touched[key][2].view(np.uint8), size)

@@ -28,6 +28,7 @@ from rooflab.emulator.dispatch import GRID_SYNC
 from rooflab.emulator.machine import Batch, Observer, Waves
 from rooflab.emulator.memory import ARGUMENTS, HOSTCALL, Allocation, picked
 from rooflab.emulator.registers import FALSE, STALE, TRUE, ZERO
+from rooflab.emulator.sparse import zeros
 from rooflab.emulator.stops import Stopped
 
 _MOST_LOGGED_BYTES = 2**28
@@ -66,8 +67,8 @@ class _Shadow:
 
     def __init__(self, cells: int, granule: int) -> None:
         self.granule, self.is_read, self.is_written = granule, False, False
-        self.writer, self.reader, self.other_reader = (np.zeros(cells, np.int64) for _ in range(3))
-        self.content = np.zeros(cells * granule, np.uint8)
+        self.writer, self.reader, self.other_reader = (zeros(cells, np.int64) for _ in range(3))
+        self.content = zeros(cells * granule, np.uint8)
 
     def refine(self, granule: int) -> None:
         if (times := self.granule // granule) > 1:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rooflab.emulator.sparse import zeros
 from rooflab.isa.kernel import Kernel
 from rooflab.isa.places import Place
 
@@ -16,6 +17,7 @@ COMPUTED = 1
 # The number for bits that nothing has read yet.
 UNREAD = 0
 _MOST_ORIGINS = 2**15 - 1
+_PIECE = 2**22
 
 
 class Origin(NamedTuple):
@@ -60,8 +62,8 @@ class Marks:
 
     def arrays(self, nbytes: int) -> tuple[np.ndarray, np.ndarray]:
         """Both, ready to be written."""
-        self.bits = np.zeros(nbytes, np.uint8) if self.bits is None else self.bits
-        self.origins = np.zeros(nbytes, np.uint16) if self.origins is None else self.origins
+        self.bits = zeros(nbytes, np.uint8) if self.bits is None else self.bits
+        self.origins = zeros(nbytes, np.uint16) if self.origins is None else self.origins
         return self.bits, self.origins
 
     def assign(self, other: "Marks") -> "Marks":
@@ -72,5 +74,7 @@ class Marks:
         self.bits = self.origins = None
 
     def drop_if_written(self) -> None:
-        if self.bits is not None and not self.bits.max(initial=0):
+        """It looks piece by piece, since a large pool that is mostly unwritten need not be read to its end."""
+        bits = self.bits
+        if bits is not None and not any(bits[at : at + _PIECE].max() for at in range(0, len(bits), _PIECE)):
             self.clear()
