@@ -57,7 +57,9 @@ class Bounds(Observer):
             message = f"{does} address {address:#x}, in a {reporter.front_end.buffer} that has been freed"
             reporter.fault("out-of-bounds", index, message, cause="freed memory")
             return
-        if (block := self._machine.slots.get(address >> SLOT_BITS)) and block.address in self._machine.setup.memory.heap:
+        if (
+            block := self._machine.slots.get(address >> SLOT_BITS)
+        ) and block.address in self._machine.setup.memory.heap:
             where = f"byte {address - block.address:,} of {block.nbytes:,} bytes from `malloc` or `new`"
             reporter.fault("out-of-bounds", index, f"{does} {where}")
             return
