@@ -52,6 +52,43 @@ def test_a_cuda_file_shows_what_wave64_does_to_it(tmp_path):
     assert found == [("mi300x", "lane-mask", str(tmp_path / "vote.cuh"), 2)], report
 
 
+NEIGHBOURS = """#include <hip/hip_runtime.h>
+struct Pair { char tag; double value; };
+template <int wrong> __global__ void use(double* out, int n) {
+  __shared__ int a[64], b[65], bins[16];
+  __shared__ Pair pairs[3];
+  int t = threadIdx.x;
+  a[t] = t, b[t] = b[64] = n, bins[t % 16] = 0, pairs[t % 3].value = n;
+  __syncthreads();
+  out[t] = a[wrong == 1 ? t + 1 : 63 - t] + b[t] + pairs[n].value;
+  if (t == 5) out[64] = b[wrong == 2 ? 60 + t * n : n];
+  atomicAdd(&bins[t % (wrong == 3 ? 17 : 16)], 1);
+  __syncthreads();
+  out[65 + t] = (t % 2 ? a : b)[t] + bins[n];
+}
+int main() {
+  double* out;
+  hipMalloc(&out, 4096);
+  for (auto kernel : {use<0>, use<1>, use<2>, use<3>}) kernel<<<1, 64>>>(out, 1);
+  return hipDeviceSynchronize();
+}
+"""
+
+
+@pytest.mark.parametrize("gpu", ["mi300x", pytest.param("rx9070xt", marks=pytest.mark.wide)])
+def test_an_overrun_into_the_next_shared_array(gpu):
+    said = [
+        [(each["line"], each["message"]) for each in launch["findings"] if each["rule"] == "out-of-bounds"]
+        for launch in rooflab.emulate(NEIGHBOURS, gpu=gpu).launches
+    ]
+    assert said == [
+        [],
+        [(9, "a thread reads byte 259 of a `__shared__` variable that has 256")],
+        [(10, "a thread reads byte 263 of a `__shared__` variable that has 260")],
+        [(11, "a thread updates byte 67 of a `__shared__` variable that has 64")],
+    ]
+
+
 def test_several_sources_and_flags(tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(tmp_path, set_hip=KERNEL, main_cpp=MAIN)

@@ -15,7 +15,7 @@ from rooflab.errors import RooflabError
 from rooflab.frontends.hip.launching import most_threads, read_only, record_of
 from rooflab.frontends.hip.runtime import Session
 from rooflab.frontends.hip.server import Ending, run_program
-from rooflab.frontends.hip.sources import CompileError, SourceFiles, compile_program
+from rooflab.frontends.hip.sources import CompileError, SourceFiles, compile_program, shared_variables_of
 from rooflab.frontends.hip.toolchain import Toolchain, find_toolchain
 from rooflab.frontends.stand_in import Event, Progress
 from rooflab.hardware import Gpu
@@ -62,6 +62,7 @@ def _in_child(
     program: SourceFiles | Path, arguments: Sequence[str], gpu: Gpu, settings: Settings, tools: Toolchain, scratch: Path
 ) -> Iterator[Event]:
     tell, compiler = Sender(send), tools.name if isinstance(program, SourceFiles) else _UNKNOWN_COMPILER
+    shared_variables = shared_variables_of(program, gpu.arch, tools, scratch)
     if isinstance(program, SourceFiles):
         step("compiling")
         tell(Progress(f"{gpu.id}: compiling"))
@@ -72,7 +73,7 @@ def _in_child(
             tell(_not_compiled(error, gpu, compiler))
             return
     step("running")
-    session = Session(gpu, tell, compiler, settings.mode)
+    session = Session(gpu, tell, compiler, settings.mode, shared_variables=shared_variables)
     yield from _entries_for(run_program([str(program), *arguments], tools.root / "lib", scratch, session))
 
 
