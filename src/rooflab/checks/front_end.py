@@ -56,7 +56,7 @@ class Load(NamedTuple):
 class LdsLayout(NamedTuple):
     """`starts` has the offset of each variable or gap in LDS, and then their end.
 
-    `variables` has a name for the variable at each address of an instruction, in any order. Equal names mean one variable.
+    `variables` names the variable at each address of an instruction, in any order. Equal names mean one variable.
     """
 
     starts: Sequence[int]

@@ -37,7 +37,7 @@ class SharedVariables:
 
 
 def _read(text: str, kernel: Kernel) -> LdsLayout | None:
-    """None unless the machine IR agrees with the kernel in the size of its LDS and in its number of LDS instructions."""
+    """None unless the machine IR agrees with the kernel in its bytes of LDS and its number of LDS instructions."""
     name, types = re.escape(kernel.name), dict(re.findall(r"^  (%\S+|%\".*\") = type (.*)$", text, re.MULTILINE))
     packed = types.get(f"%llvm.amdgcn.kernel.{kernel.name}.lds.t")
     body = re.search(rf"^name: +{name}\n.*?^\.\.\.$", text, re.MULTILINE | re.DOTALL)
@@ -78,7 +78,7 @@ def _variable(operand: str, scopes: set[str], bases: dict[str, str]) -> str:
 
 
 def _fields(words: list[str], types: dict[str, str]) -> tuple[list[int], int, int]:
-    """Takes a struct from the end of `words`. Gives each field's offset and the last one's end, its size and alignment."""
+    """Takes a struct from the end of `words`. Gives its fields' offsets and their end, its size and alignment."""
     is_packed, offsets, end, alignment = words.pop() == "<{", [], 0, 1
     while words[-1] not in ("}", "}>"):
         size, aligned = _measure(words, types)
