@@ -69,7 +69,7 @@ def _attempt(runtime: Runtime, name: str, work: Callable[[], int | None]) -> int
     return code
 
 
-def _serve(runtime: Runtime, call: HipCall) -> int:
+def serve(runtime: Runtime, call: HipCall) -> int:
     def work() -> int | None:
         if call.name not in CALLS:
             raise Lacking(call.name)
@@ -79,7 +79,7 @@ def _serve(runtime: Runtime, call: HipCall) -> int:
     return _attempt(runtime, _NAMES.get(call.name, call.name), work)
 
 
-def _finish(runtime: Runtime) -> None:
+def finish(runtime: Runtime) -> None:
     while runtime.queues.has_work:
         _attempt(runtime, "work on a stream", runtime.queues.run)
 
@@ -104,16 +104,16 @@ def run_program(command: Sequence[str], libraries: Path, scratch: Path, session:
                         runtimes.append(runtime := Runtime(session, Host(listener.accept()[0]), file))
                         selector.register(runtime.host.connection, selectors.EVENT_READ, runtime)
                     elif call := runtime.host.next_call():
-                        result = _serve(runtime, call)
+                        result = serve(runtime, call)
                         with contextlib.suppress(ConnectionError):
                             runtime.host.reply(Order.RETURN, result)
                     else:
                         selector.unregister(runtime.host.connection)
-                        _finish(runtime)
+                        finish(runtime)
                         runtime.host.close()
                     last_call = time.monotonic()
                 for runtime in runtimes if time.monotonic() - last_call > _IDLE_S else ():
-                    _finish(runtime)
+                    finish(runtime)
         except Ended:
             program.kill()
             program.wait()

@@ -3,14 +3,18 @@
 import json
 import re
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from rooflab.checks.rules import Fault
 from rooflab.errors import MachineError, RooflabError
 from rooflab.frontends.hip.shared_variables import SharedVariables
 from rooflab.frontends.hip.toolchain import Toolchain
+from rooflab.hardware import Gpu
+from rooflab.isa.kernel import Kernel
 from rooflab.isa.places import Place, innermost
+from rooflab.launch import Launch, Request
 
 SUFFIXES = (".hip", ".cpp", ".cc", ".cxx", ".cu")
 _ERROR = re.compile(r"^.*?\b(?:error: |(?=undefined reference))(.*)", re.MULTILINE)
@@ -30,7 +34,7 @@ class SourceFiles(NamedTuple):
     flags: Sequence[str] = ()
 
 
-def _with_headers(files: Sequence[Path], flags: Sequence[str]) -> Iterator[Path]:
+def with_headers(files: Sequence[Path], flags: Sequence[str]) -> Iterator[Path]:
     """The files, and those of the project's own that they include."""
     folders = [Path(each) for each in re.findall(r"(?:^|\0)-I\0?([^\0]+)", "\0".join(flags))]
     found = [each.resolve() for each in files]
@@ -42,8 +46,13 @@ def _with_headers(files: Sequence[Path], flags: Sequence[str]) -> Iterator[Path]
                 found.append(path)
 
 
-def _hipified(sources: SourceFiles, scratch: Path) -> Iterator[str]:
-    """Options that give clang each CUDA file with HIP's names in it. Its path and its lines stay as they are."""
+def hipified(
+    sources: SourceFiles, scratch: Path, words: Mapping[str, str], files: Mapping[Path, Path]
+) -> Iterator[str]:
+    """Options that give clang each CUDA file with HIP's names in it. Its path and its lines stay as they are.
+
+    `words` are further replacements, and `files` has others to show in the place of some headers.
+    """
     from torch.utils.hipify.cuda_to_hip_mappings import CUDA_TO_HIP_MAPPINGS
 
     names = {
@@ -52,21 +61,21 @@ def _hipified(sources: SourceFiles, scratch: Path) -> Iterator[str]:
         for cuda, hip in mapping.items()
         if cuda.lower().startswith(("cu", "nv", "__nv", "cooperative"))
     }
-    names["device_launch_parameters.h"], entries = "hip/hip_runtime.h", []
-    for number, file in enumerate(_with_headers(*sources)):
+    names |= {**dict.fromkeys(("cuda.h", "device_launch_parameters.h"), "hip/hip_runtime.h"), **words}
+    entries = [{"type": "file", "name": str(name), "external-contents": str(shown)} for name, shown in files.items()]
+    for number, file in enumerate(with_headers(*sources)):
         text = re.sub(r"\w+(?:\.h|\.cuh)?\b", lambda word: names.get(word[0], word[0]), file.read_text("latin-1"))
         (copy := scratch / f"hipified-{number}").write_text(text, "latin-1")
         entries.append({"type": "file", "name": str(file), "external-contents": str(copy)})
     settings = {"version": 0, "use-external-names": False, "roots": entries}
     (overlay := scratch / "overlay.json").write_text(json.dumps(settings, ensure_ascii=False), "utf-8")
     yield from ("-ivfsoverlay", str(overlay))
-    yield from ("-include", "hip/hip_runtime.h")  # As nvcc includes its own.
 
 
 def _command(sources: SourceFiles, arch: str, tools: Toolchain, scratch: Path) -> list[str]:
     command = [*tools.command, f"--offload-arch={arch}", "-std=c++17", "-Wno-unused-value", "-Wno-unused-result"]
     if any(each.suffix == ".cu" for each in sources.files):
-        command += _hipified(sources, scratch)
+        command += [*hipified(sources, scratch, {}, {}), "-include", "hip/hip_runtime.h"]  # As nvcc includes its own.
     return command
 
 
@@ -91,20 +100,33 @@ def compile_program(sources: SourceFiles, arch: str, tools: Toolchain, scratch: 
         "-o",
     ]
     done = subprocess.run([*command, str(program)], capture_output=True, text=True, errors="replace")
-    if not done.returncode:
-        return program
-    if missing := _MISSING_HEADER.search(done.stderr):
-        raise MachineError(
+    if done.returncode:
+        raise compile_failure(done.stderr, sources.files[0])
+    return program
+
+
+def compile_failure(output: str, source: Path) -> Exception:
+    """For what the compiler printed about this file."""
+    if missing := _MISSING_HEADER.search(output):
+        return MachineError(
             f"{missing[1]} is not installed. Triton has only HIP's core headers: install ROCm's or Debian's "
             "libamdhip64-dev, version 6 or later, or set HIP_PATH to a folder that has include/hip"
         )
-    if "undefined reference to `main'" in done.stderr:
-        raise RooflabError(
-            f"{sources.files[0]} has no `main`, so nothing launches its kernels; give the file that has it too, or "
+    if "undefined reference to `main'" in output:
+        return RooflabError(
+            f"{source} has no `main`, so nothing launches its kernels; give the file that has it too, or "
             "inspect a code object made by `$(rooflab toolchain)/bin/hipcc --offload-arch=TARGET --genco`"
         )
     # An error in one of HIP's templates is followed by notes on how the program's own code got there.
-    first = _ERROR.search(done.stderr)
-    places = (Place(file, int(line)) for file, line in _PLACE.findall(done.stderr, first.start() if first else 0))
-    place = innermost(places) or Place(files[0], 1)
-    raise CompileError(place, first[1] if first else done.stderr.strip()[-300:], done.stderr)
+    first = _ERROR.search(output)
+    places = (Place(file, int(line)) for file, line in _PLACE.findall(output, first.start() if first else 0))
+    place = innermost(places) or Place(str(source.resolve()), 1)
+    return CompileError(place, first[1] if first else output.strip()[-300:], output)
+
+
+def not_compiled(error: CompileError, gpu: Gpu, compiler: str) -> Launch:
+    name = Path(error.place.file).name
+    request = Request(name, *error.place, {}, None, None, error=str(error), compiler=compiler)
+    launch = Launch(Kernel(name=name, arch=gpu.arch, place=error.place), gpu.id, request=request)
+    fix = "change that line, or the options in --cflags; the compiler's whole output is above"
+    return launch.with_fault(Fault("compile-error", None, str(error), f"the program cannot run on {gpu.arch}", fix))

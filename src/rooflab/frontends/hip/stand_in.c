@@ -93,7 +93,17 @@ static word start_calling(void) {
   return pipe2(to_caller, O_CLOEXEC) || pipe2(from_caller, O_CLOEXEC) || pthread_create(&thread, 0, call_functions, 0);
 }
 
+// In a torch script the server is this very process. Once it has ended, there is no device.
+static int is_served_here;
+static word (*serve_here)(const char *, const word *);
+
+void rooflab_serve_here(word (*serve)(const char *, const word *)) {
+  is_served_here = 1;
+  serve_here = serve;
+}
+
 static word forward(const char *name, const word *words) {
+  if (is_served_here) return serve_here ? serve_here(name, words) : hipErrorNoDevice;
   if (is_caller) return tell_server(name), hipErrorNotSupported;
   pthread_mutex_lock(&turn);
   connect_once();
@@ -116,6 +126,8 @@ static word forward(const char *name, const word *words) {
   word forward_##symbol(PARAMETERS) __asm__(#symbol); \
   word forward_##symbol(PARAMETERS) { return forward(#name, (word[WORDS]){a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p}); }
 FUNCTIONS(FORWARD)
+
+word rooflab_ask(const char *question, const void *about) { return forward(question, (word[WORDS]){(word)about}); }
 
 // The rest need the header's names and layouts.
 
