@@ -60,6 +60,11 @@ class TensorMemory:
         self._owners[allocation] = weakref.ref(storage), tensor.dtype
         return allocation.address + int(tensor.storage_offset()) * tensor.element_size()
 
+    def owner(self, allocation: Allocation) -> Any:
+        """Its storage. One that a C++ extension made for itself has none, and stands for itself."""
+        reference, _ = self._owners.get(allocation, (None, None))
+        return allocation if reference is None or (storage := reference()) is None else storage
+
     def tensors_at(self, numbers: np.ndarray) -> Iterator[torch.Tensor]:
         """Each storage that one of these numbers is an address in, as a flat tensor."""
         for slot in np.unique(numbers >> SLOT_BITS).tolist():
