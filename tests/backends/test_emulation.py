@@ -155,8 +155,6 @@ def test_what_cannot_be_emulated_is_refused():
             torch.empty(2**40, device="cuda")
         with pytest.raises(NotEmulated, match="no CPU version of 'aten::cudnn_grid_sampler'"):
             torch.cudnn_grid_sampler(*[torch.ones(1, 1, 1, 2, device="cuda")] * 2)
-        with pytest.raises(NotEmulated, match="graph"):
-            torch.cuda.CUDAGraph().replay()
     with pytest.raises(NotEmulated, match="sm_90 is not emulated"), on("h200"):
         pass
 

@@ -73,3 +73,17 @@ def test_torchs_operators_are_on_streams_too(before, after, said):
         assert y.cpu()[0] == 2
 
     assert [f"torch's {said}" in each for each in races(aside)] == [True] * bool(said)
+
+
+@pytest.mark.parametrize(("first", "count"), [(0, 1), (512, 0)])
+def test_a_use_is_remembered_however_many_follow_it(first, count):
+    def long_queue():
+        x, y, z = (torch.ones(768, device="cuda") for _ in range(3))
+        torch.cuda.synchronize()
+        with torch.cuda.Stream():
+            double[(1,)](x, y, 0)
+            for _ in range(40):
+                double[(1,)](x, y, 256)
+        double[(1,)](y, z, first)
+
+    assert len(races(long_queue)) == count

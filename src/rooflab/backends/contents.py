@@ -6,8 +6,12 @@ import numpy as np
 import torch
 
 from rooflab.emulator.marks import Marks
+from rooflab.frontends.stand_in import ACTIVE
 from rooflab.frontends.torch.addresses import TensorMemory
+from rooflab.frontends.torch.pools import POOL_BYTES
+from rooflab.frontends.torch.values import SHARE_OF_MEMORY
 from rooflab.frontends.triton.call import named_tensors
+from rooflab.process.memory import free_memory
 
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -35,6 +39,10 @@ def reachable(arguments: dict[str, Any], memory: TensorMemory) -> dict[str, torc
 class Contents:
     def __init__(self, tensors: dict[str, torch.Tensor], memory: TensorMemory) -> None:
         self._tensors, self._memory = tensors, memory
+        for name, tensor in tensors.items():
+            if tensor.nbytes >= POOL_BYTES and tensor.nbytes > SHARE_OF_MEMORY * free_memory():
+                what = f"`{name}` has {tensor.nbytes / 2**30:.3g} GiB, too much to copy for an autotuner's timing runs"
+                ACTIVE[-1].refuse("launch", what, "use smaller sizes, or give the autotuner one configuration")
         self.marks = {name: Marks().assign(memory.marks(each.untyped_storage())) for name, each in tensors.items()}
         self.held = {name: tensor.clone() for name, tensor in tensors.items()}
 

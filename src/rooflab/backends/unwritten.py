@@ -19,10 +19,11 @@ from rooflab.backends.base import Backend
 from rooflab.checks.register_marks import FILLS
 from rooflab.checks.rules import Fault
 from rooflab.checks.uninitialized import fault_of
-from rooflab.emulator.marks import COMPUTED, UNREAD, Marks, Origin
+from rooflab.emulator.marks import COMPUTED, UNREAD, Origin
 from rooflab.frontends.torch.marked_views import MarkedView, element_bytes
+from rooflab.frontends.torch.pools import HAS_POOLS, POOL_BYTES, repeated
 from rooflab.frontends.torch.sides import each_tensor, storage_of, tensors_in, unseen, written_by
-from rooflab.frontends.torch.values import Watcher
+from rooflab.frontends.torch.values import TOUCHING_PART, Watcher
 from rooflab.frontends.triton.front_end import FIXES
 from rooflab.isa.kernel import Kernel
 from rooflab.isa.places import Place, display_path
@@ -82,9 +83,10 @@ class Unwritten(Watcher):
         with unseen():
             if tensor.is_cpu and storage_of(tensor) is not None:
                 storage = tensor.untyped_storage()
-                marks = self._backend.memory.marks(storage).assign(Marks.unwritten(storage.nbytes()))
-                assert marks.bits is not None
-                marks.bits[:held] = 0
+                marks, size = self._backend.memory.marks(storage), storage.nbytes()
+                bits = repeated(b"\xff", size) if size >= POOL_BYTES and HAS_POOLS else np.full(size, 255, np.uint8)
+                bits[:held] = 0
+                marks.bits, marks.origins = bits, None
 
     def _view(self, tensor: torch.Tensor) -> MarkedView:
         return MarkedView(tensor, self._backend.memory.marks(tensor.untyped_storage()))
@@ -151,6 +153,8 @@ class Unwritten(Watcher):
                 for view in touched:
                     view.clear()
                 return run()
+            if TOUCHING_PART.fullmatch(name) and args[0].untyped_storage().nbytes() >= POOL_BYTES:
+                return self._in_pool(func, args, kwargs, run)
             outputs = {each.name for each in func._schema.arguments if each.is_out}
             given = {key: value for key, value in kwargs.items() if key not in outputs}
             inputs = tensors_in((args[1:] if _OVERWRITING.fullmatch(name) else args, given))
@@ -161,6 +165,31 @@ class Unwritten(Watcher):
             for view in self._marked(written_by(func, args, kwargs)):
                 view.clear()
             return result
+
+    def _in_pool(self, func: Any, args: tuple, kwargs: dict[str, Any], run: Callable[[], torch.Tensor]) -> Any:
+        """Gathers from a pool or scatters to it. It is too large to copy, so the operator is run on its marks."""
+        given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        choosing = self._marked(tensors_in([given.get("index"), given.get("indices")]))
+        if marked := [each for each in choosing if each.bits is not None]:
+            self._report(self._origin(marked, False), f"decides an index or a size in `{func._opname}`")
+        result, pool = run(), next(iter(given))
+        moved = [pool, *(name for name in ("values", "source", "src", "value") if name in given)]
+        if not result.numel() or result.element_size() > 8:
+            return result
+        views = {name: self._view(given[name]).as_tensors() for name in moved if torch.is_tensor(given[name])}
+        if func._opname == "index_add_" or given.get("accumulate") or given.get("reduce"):
+            if len(moved) > 1 and moved[1] in views and (added := self._view(given[moved[1]])).bits is not None:
+                self._report(self._origin([added], False), f"is added to a tensor in `{func._opname}`")
+            return result  # What was unwritten in the pool stays so.
+        given.pop("out", None)
+        operator = func if "out" not in kwargs else func.overloadpacket
+        bits, origins = (
+            operator(**(given | {name: views[name][part] if name in views else 0 for name in moved})) for part in (0, 1)
+        )
+        if len(moved) == 1:
+            self._view(result).set(element_bytes(bits), origins.numpy().view(np.uint16)[..., None])
+            self._view(result).marks.drop_if_written()
+        return result
 
     def _follow(
         self, func: Any, args: tuple, kwargs: dict[str, Any], read: list[MarkedView], run: Callable[[], Any]

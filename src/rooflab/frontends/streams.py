@@ -4,10 +4,13 @@ Each stream has a vector clock: for every stream, how much of its work is known 
 to another stream, and a wait on the host carries it to all the work that is queued afterwards.
 """
 
+import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+import zlib
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,8 +24,8 @@ from rooflab.isa.places import Place
 from rooflab.launch import Launch
 
 Clock = dict[int, int]
-# Of each stream's uses of one allocation, only this many of the latest are remembered.
-_MOST_USES = 32
+# Of each stream's uses of one allocation, this many of the latest are kept as they are. The others are packed.
+_UNPACKED_USES = 32
 
 
 def join(clock: Clock, other: Clock) -> None:
@@ -51,11 +54,42 @@ class KernelUse(NamedTuple):
 
 
 class MemoryUse(NamedTuple):
-    """`touched` gives a flag for each byte of the allocation. A `user` that is no kernel is given by its name."""
+    """`touched` gives a flag for each byte of the allocation. A `user` that is no kernel is given by its name.
+
+    Two uses with the same `shape`, if they have one, touch the same bytes.
+    """
 
     writes: bool
     touched: Callable[[], np.ndarray]
     user: KernelUse | str
+    shape: Hashable = None
+
+
+def _unpacked(packed: bytes, count: int) -> np.ndarray:
+    return np.unpackbits(np.frombuffer(zlib.decompress(packed), np.uint8), count=count).view(bool)
+
+
+class _Uses:
+    """One stream's uses of one allocation, each with its tick. One is dropped only for a later one just like it."""
+
+    def __init__(self) -> None:
+        self.latest: deque[tuple[int, MemoryUse]] = deque()
+        self._older: dict[Hashable, tuple[int, MemoryUse]] = {}
+
+    def add(self, tick: int, use: MemoryUse) -> None:
+        self.latest.append((tick, use))
+        if len(self.latest) > _UNPACKED_USES:
+            tick, use = self.latest.popleft()
+            if use.shape is None:
+                packed = zlib.compress(np.packbits(touched := use.touched()).tobytes(), 1)
+                use = use._replace(touched=functools.partial(_unpacked, packed, len(touched)), shape=packed)
+            key = use.shape, use.writes, use.user.kind if isinstance(use.user, KernelUse) else None
+            self._older.pop(key, None)
+            self._older[key] = tick, use
+
+    def after(self, tick: int) -> Iterator[MemoryUse]:
+        newest_first = itertools.chain(reversed(self.latest), reversed(self._older.values()))
+        return (use for _, use in itertools.takewhile(lambda each: each[0] > tick, newest_first))
 
 
 def uses_of(launch: Launch, footprint: Footprint) -> Iterator[tuple[Allocation, MemoryUse]]:
@@ -71,7 +105,7 @@ class Streams:
     def __init__(self, on_race: Callable[[MemoryUse, MemoryUse], None] = lambda later, earlier: None) -> None:
         self.default, self.are_several, self._on_race = StreamState(), False, on_race
         self._thread, self._host, self._queued = threading.local(), Clock(), Clock()
-        self._uses: weakref.WeakKeyDictionary[Any, dict[int, list[tuple[int, MemoryUse]]]] = weakref.WeakKeyDictionary()
+        self._uses: weakref.WeakKeyDictionary[Any, dict[int, _Uses]] = weakref.WeakKeyDictionary()
 
     @property
     def current(self) -> StreamState:
@@ -99,13 +133,13 @@ class Streams:
             by_stream = self._uses[allocation] = {
                 number: earlier
                 for number, earlier in self._uses.get(allocation, {}).items()
-                if earlier[-1][0] > self._host.get(number, 0)
+                if earlier.latest[-1][0] > self._host.get(number, 0)
             }
             for number, earlier in by_stream.items():
-                for other in (each for at, each in earlier if at > stream.clock.get(number, 0)):
+                for other in earlier.after(stream.clock.get(number, 0)):
                     if (use.writes or other.writes) and _overlap(use.touched(), other.touched()):
                         self._on_race(use, other)
-            by_stream[stream.number] = [*by_stream.get(stream.number, [])[1 - _MOST_USES :], (tick, use)]
+            by_stream.setdefault(stream.number, _Uses()).add(tick, use)
 
 
 def reporting_races(keep: Callable[[Launch], None], how_to_wait: str) -> Callable[[MemoryUse, MemoryUse], None]:

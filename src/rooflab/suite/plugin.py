@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from importlib import import_module
 from typing import Any
 from unittest import mock
@@ -125,6 +126,9 @@ def start(config: pytest.Config) -> None:
         verdicts = Verdicts(backend, config.known_args_namespace.rooflab_timeout)
     except RooflabError as error:
         raise pytest.UsageError(f"rooflab: {error}") from None
+    for name, module in list(sys.modules.items()):  # A failure is shown in the user's code, and a debugger opens there.
+        if name.startswith(("rooflab.frontends.", "rooflab.backends.", "rooflab.explain.")):
+            vars(module)["__tracebackhide__"] = True
     (listening := mock.patch.object(backend, "tell", verdicts.hear)).start()
     config.add_cleanup(listening.stop)
     config.pluginmanager.register(verdicts, "rooflab-verdicts")

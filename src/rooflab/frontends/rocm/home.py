@@ -85,6 +85,8 @@ def with_rocm(gpu: Gpu) -> Iterator[None]:
         undo.enter_context(with_variables(variables))
         # torch looks for it as it loads, and only if it was built for a GPU.
         undo.enter_context(mock.patch.object(cpp_extension, "ROCM_HOME", cpp_extension._find_rocm_home()))
+        # Builders of extensions ask this which targets to compile for.
+        undo.enter_context(mock.patch.object(torch._C, "_cuda_getArchFlags", lambda: gpu.arch, create=True))
         if "amdsmi" in sys.modules:
             undo.callback(sys.modules.__setitem__, "amdsmi", sys.modules["amdsmi"])
         sys.modules["amdsmi"] = amdsmi_module(gpu)

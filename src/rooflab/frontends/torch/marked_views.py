@@ -7,7 +7,9 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 
 from rooflab.emulator.marks import UNREAD, Marks
+from rooflab.emulator.sparse import zeros
 from rooflab.frontends.torch.addresses import bytes_of
+from rooflab.frontends.torch.pools import POOL_BYTES
 
 
 def _view(whole: np.ndarray, tensor: torch.Tensor) -> np.ndarray:
@@ -47,7 +49,7 @@ class MarkedView(NamedTuple):
     def set(self, bits: np.ndarray, origins: np.ndarray | int) -> None:
         nbytes = self.tensor.untyped_storage().nbytes()
         if self.marks.bits is None:
-            self.marks.bits = np.zeros(nbytes, np.uint8)
+            self.marks.bits = zeros(nbytes, np.uint8)
         _view(self.marks.bits, self.tensor)[...] = bits
         if self.marks.origins is not None or np.any(origins):
             _view(self.marks.arrays(nbytes)[1], self.tensor)[...] = origins
@@ -59,11 +61,26 @@ class MarkedView(NamedTuple):
                 self.marks.drop_if_written()
 
     def filled(self, fill: int) -> torch.Tensor:
-        """A copy of the storage with this byte in its marked bits, viewed as the tensor is."""
-        tensor, bits = self.tensor, self.marks.bits
-        data = torch.empty(tensor.untyped_storage().nbytes(), dtype=torch.uint8)
+        """A copy with this byte in its marked bits. It has the tensor's strides, unless that is a part of a pool."""
+        tensor, storage = self.tensor, self.tensor.untyped_storage()
+        fill = fill & 1 if tensor.dtype == torch.bool else fill
+        if storage.nbytes() >= POOL_BYTES and tensor.numel():
+            copy, old, bits = torch.empty(tensor.shape, dtype=tensor.dtype), element_bytes(tensor), self.bits
+            element_bytes(copy)[...] = old if bits is None else old & ~bits | bits & fill
+            return copy
+        data, bits = torch.empty(storage.nbytes(), dtype=torch.uint8), self.marks.bits
         if len(data):
-            old, fill = bytes_of(tensor.untyped_storage()), fill & 1 if tensor.dtype == torch.bool else fill
+            old = bytes_of(storage)
             data.numpy()[:] = old if bits is None else old & ~bits | bits & fill
         copy = torch.empty(0, dtype=tensor.dtype)
         return copy.set_(data.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def as_tensors(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Writable views, shaped as the tensor: each element's marked bits, and the origin of its first byte."""
+        tensor, size = self.tensor, self.tensor.element_size()
+        bits, origins = self.marks.arrays(tensor.untyped_storage().nbytes())
+        offset, strides = int(tensor.storage_offset()), tensor.stride()
+        whole = torch.from_numpy(bits[: len(bits) // size * size].view(f"i{size}"))
+        first = torch.from_numpy(origins.view(np.int16))
+        in_bytes = [size * each for each in strides]
+        return whole.as_strided(tensor.shape, strides, offset), first.as_strided(tensor.shape, in_bytes, size * offset)

@@ -13,7 +13,7 @@ EMPTY = {"empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", 
 _RESIZING = ("resize_", "resize_as_")
 
 
-def _fill(tensor: torch.Tensor, held: int) -> None:
+def poison(tensor: torch.Tensor, held: int) -> None:
     """Poison all but the first `held` bytes of its storage: with NaN, the largest integer, or True."""
     dtype, size = tensor.dtype, tensor.element_size()
     with unseen(), contextlib.suppress(RuntimeError, TypeError):  # torch cannot fill packed types, such as fp4.
@@ -38,7 +38,7 @@ def call_and_poison(
     result = func(*args, **kwargs)
     takes_size = name == "new" and all(type(each) in (int, torch.Size) for each in args[1:])
     if (name in EMPTY or name in _RESIZING or takes_size) and result.layout == torch.strided:
-        _fill(result, held)
+        poison(result, held)
         if notify:
             notify(result, held)
     return result

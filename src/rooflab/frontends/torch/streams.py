@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from rooflab.frontends.streams import Clock, KernelUse, MemoryUse, Streams, StreamState
+from rooflab.frontends.torch.graphs import refuse_in_capture
 
 
 def view_use(tensor: torch.Tensor, writes: bool, user: KernelUse | str) -> tuple[Any, MemoryUse]:
@@ -15,9 +16,8 @@ def view_use(tensor: torch.Tensor, writes: bool, user: KernelUse | str) -> tuple
     user = f"torch's {user}" if isinstance(user, str) else user
     size, storage = tensor.element_size(), tensor.untyped_storage()
     shape, strides = (*tensor.shape, size), (*(size * each for each in tensor.stride()), 1)
-    return storage, MemoryUse(
-        writes, functools.partial(_view, storage.nbytes(), size * int(tensor.storage_offset()), shape, strides), user
-    )
+    layout = storage.nbytes(), size * int(tensor.storage_offset()), shape, strides
+    return storage, MemoryUse(writes, functools.partial(_view, *layout), user, layout)
 
 
 def _view(nbytes: int, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
@@ -40,6 +40,7 @@ def stream_api(streams: Streams, device: torch.device, elapsed_ms: Callable[[], 
             (stream.queue if stream else streams.current).wait_for(self.clock)
 
         def synchronize(self) -> None:
+            refuse_in_capture("an event's synchronize() or query()")
             streams.wait_on_host(self.clock)
 
         def query(self) -> bool:
@@ -79,6 +80,7 @@ def stream_api(streams: Streams, device: torch.device, elapsed_ms: Callable[[], 
             return event
 
         def synchronize(self) -> None:
+            refuse_in_capture("a stream's synchronize() or query()")
             streams.wait_on_host(self.queue.clock)
 
         def query(self) -> bool:

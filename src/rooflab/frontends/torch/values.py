@@ -1,5 +1,6 @@
 """The tensors of an emulated run, which hold real values."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rooflab.errors import MachineError
 from rooflab.frontends.stand_in import StandIn
-from rooflab.frontends.torch.poison import call_and_poison
+from rooflab.frontends.torch.graphs import capturing
+from rooflab.frontends.torch.poison import call_and_poison, poison
+from rooflab.frontends.torch.pools import HAS_POOLS, PERIOD_BYTES, POOL_BYTES, pool_like
+from rooflab.frontends.torch.recording import Recordings
 from rooflab.frontends.torch.sides import each_tensor, tensors_in, unseen
+from rooflab.frontends.torch.streams import view_use
 from rooflab.frontends.torch.tensors import CPU, SIZED, GpuTensors, size_of
 from rooflab.process.memory import free_memory, room_under_ulimit
+from rooflab.verdict import Entry
 
 # Beside the tensors there must be room for the sanitizer's records, and for the script's reference.
 SHARE_OF_MEMORY = 0.25
@@ -23,6 +29,11 @@ _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 _SUMS = (
     "layer_norm", "group_norm", "batch_norm", "instance_norm", "embedding", "embedding_bag", "cross_entropy", "nll_loss"
 )  # fmt: skip
+# These make a tensor with one value throughout, or none; or with random ones. A large one can be a pool.
+_FILLING = re.compile(r"(?:new_)?(empty|zeros|ones|full)(?:_like|_strided)?|(rand|randn)(?:_like)?")
+# These touch only as much of their first tensor as their other arguments say.
+TOUCHING_PART = re.compile(r"index|index_select|gather|embedding|_?index_(put|put_impl|copy|add|fill)_|scatter_")
+_TOUCHING_NOTHING = re.compile(r"new_.*|set_|is_.*|sym_.*|_has_.*|_unsafe_view")
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -30,7 +41,7 @@ class TooLarge(MemoryError):
     """A tensor has more elements than `RealTensors.most_elements` allows."""
 
 
-def _in_fp32(func: Any, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
+def _in_fp32(func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
     """The first float decides the result's dtype. What `func` updates, such as running statistics, is copied back."""
     floats = [each for each in tensors_in((args, kwargs)) if each.is_floating_point()]
     if not floats or floats[0].dtype not in _HALVES:
@@ -39,7 +50,11 @@ def _in_fp32(func: Any, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
     args, kwargs = each_tensor(lambda each: wide.get(id(each), each), (args, kwargs))
     result = func(*args, **kwargs)
     for each in floats:
-        if not torch.allclose(each.float(), wide[id(each)], rtol=0, atol=0, equal_nan=True):
+        if capturing():  # There are no values to compare yet.
+            is_updated = name in ("batch_norm", "instance_norm") and each.dim() == 1 and not each.requires_grad
+        else:
+            is_updated = not torch.allclose(each.float(), wide[id(each)], rtol=0, atol=0, equal_nan=True)
+        if is_updated:
             each.data.copy_(wide[id(each)].data)
     return result.to(floats[0].dtype)
 
@@ -67,9 +82,18 @@ class RealTensors(GpuTensors):
 
     def __init__(self, stand_in: StandIn, address: Callable[[torch.Tensor], int], watcher: Watcher) -> None:
         super().__init__(stand_in, address)
-        self._watcher = watcher
+        self._watcher, self._has_pools = watcher, False
+        self.recordings = Recordings(self, watcher.allocated)
 
     def answer(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if self._has_pools:
+            self._check_use_of_pools(func, tensors_in((args, kwargs)))
+        if (capture := capturing()) and self.recordings.is_gpu_work(func, (args, kwargs), self._thread.side == "host"):
+            run = functools.partial(self._run_now, func, args, kwargs)
+            return self.recordings.operator(capture, func, args, kwargs, run)
+        return self._run_now(func, args, kwargs)
+
+    def _run_now(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         try:
             return self._watcher.operator(func, args, kwargs)
         except NotImplementedError as error:
@@ -98,9 +122,49 @@ class RealTensors(GpuTensors):
             what += f" is too large to emulate in the free memory (the limit is {limit / 2**30:.3g} GiB)"
             self.stand_in.refuse("operator", what, "use smaller sizes, or `rooflab inspect`, which needs no memory")
 
+    def _check_use_of_pools(self, func: Any, tensors: list[torch.Tensor]) -> None:
+        """Refuse an operator that would copy or fill more of a pool than the free memory holds."""
+        if not (func.is_view or torch.Tag.inplace_view in func.tags or _TOUCHING_NOTHING.fullmatch(func._opname)):
+            for tensor in tensors[bool(TOUCHING_PART.fullmatch(func._opname)) :]:
+                if tensor.layout == torch.strided and tensor.untyped_storage().nbytes() >= POOL_BYTES:
+                    self._check_size(tensor)
+
+    def _pool(self, name: str, args: tuple, kwargs: dict[str, Any], meta: torch.Tensor) -> torch.Tensor | None:
+        """The result of a function that makes a large tensor on the GPU, if that can be a pool."""
+        size, filling = meta.nbytes, _FILLING.fullmatch(name)
+        if size < POOL_BYTES or not (filling and HAS_POOLS) or "out" in kwargs or name in self.registered.overrides:
+            return None
+        fits = size <= (self.stand_in.gpu.memory_gib or 0) * 2**30 and 4 * size <= room_under_ulimit()
+        if not fits or capturing() or self.most_elements or (filling[2] and size <= SHARE_OF_MEMORY * free_memory()):
+            return None
+        with unseen():
+            if filling[2]:
+                count, generator = PERIOD_BYTES // meta.element_size(), kwargs.get("generator")
+                pattern = getattr(torch, filling[2])(count, dtype=meta.dtype, generator=generator)
+                what = f"the random values of a tensor of {size / 2**30:.3g} GiB repeat every {count:,} elements"
+                self.stand_in.tell(Entry("operator", "named", what))
+            else:
+                pattern = torch.zeros(meta.element_size(), dtype=torch.uint8).view(meta.dtype)
+                if filling[1] == "empty":
+                    poison(pattern, 0)
+                elif filling[1] == "ones":
+                    pattern.fill_(1)
+                elif filling[1] == "full":
+                    pattern.fill_(kwargs["fill_value"] if "fill_value" in kwargs else args[-1])
+            pool, self._has_pools = self.sides.mark(pool_like(meta, pattern), "gpu", []), True
+            if filling[1] == "empty":
+                self._watcher.allocated(pool, 0)
+            else:
+                self.stand_in.streams.run([view_use(pool, True, name)])
+        return pool
+
     def compute(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any], on_gpu: bool) -> Any:
-        if name in SIZED:
-            self._check_size(size_of(func, args, kwargs))
+        is_like_a_pool = self._has_pools and name.endswith("_like")
+        if name in SIZED or is_like_a_pool:
+            meta = size_of(func, args, kwargs)
+            if on_gpu and (pool := self._pool(name, args, kwargs, meta)) is not None:
+                return pool
+            self._check_size(meta)
         if name in ("numpy", "__array__", "tolist", "__reduce_ex__", "__dlpack__"):
             self._watcher.read(args[0])
         elif name == "__repr__":
@@ -113,7 +177,7 @@ class RealTensors(GpuTensors):
             dtype = kwargs.pop("out_dtype", None) if "out_dtype" in kwargs else args[-1]
             args = tuple(each.to(dtype or each.dtype) for each in tensors_in(args))
         if name in _SUMS and on_gpu:
-            return _in_fp32(func, args, kwargs)
+            return _in_fp32(func, name, args, kwargs)
         if name == "histc" and on_gpu and args and not args[0].is_floating_point():  # Only a GPU counts integers.
             out = kwargs.pop("out", None)
             counts = func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
