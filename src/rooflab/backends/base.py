@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import IO, TYPE_CHECKING, Any
 
 from rooflab.backends.failures import Failures, excused
@@ -13,6 +13,7 @@ from rooflab.dry.matrix_sums import MatrixSums
 from rooflab.emulator.machine import Observer
 from rooflab.errors import RooflabError, machine_error
 from rooflab.examine import Mode
+from rooflab.explain.questions import Questions
 from rooflab.frontends.stand_in import ACTIVE, Placeholder, StandIn, Tell, Tuning
 from rooflab.frontends.triton.call import Call
 from rooflab.frontends.triton.driver import launching_on, too_large
@@ -41,6 +42,7 @@ class Settings:
     limited: bool = True
     kernels: frozenset[str] = frozenset()
     probe: Probe | None = None
+    questions: Questions = field(default_factory=Questions)
     matrix_sums: MatrixSums = "auto"
     strict: bool = False
     ignored: frozenset[str] = frozenset()

@@ -54,7 +54,7 @@ class Operation:
         return found
 
 
-def _lines(ir: str, sources: Sources) -> Iterator[tuple[list[str], Operation]]:
+def lines_of(ir: str, sources: Sources) -> Iterator[tuple[list[str], Operation]]:
     """Each line of the module: the names of its results, and its operation, as yet without inputs."""
     aliases = dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", ir, re.MULTILINE))
 
@@ -84,7 +84,7 @@ def parse(ir: str, sources: Sources) -> list[Operation]:
     # For each open region: the merges that a yield feeds, and whether it is in a loop.
     regions: list[tuple[list[Operation], bool]] = [([], False)]
     operations = []
-    for results, operation in _lines(ir, sources):
+    for results, operation in lines_of(ir, sources):
         name, text = operation.name, operation.text
         merges: list[Operation] = []
         if name == "tt.func" or name.startswith("^"):
@@ -184,7 +184,7 @@ def refuse_foreign_assembly(ttir: str, file: str, is_amd: bool) -> None:
     """LLVM must not see it: depending on its version it ends the process, or drops the code and carries on."""
     if "elementwise_inline_asm" not in ttir:
         return
-    for _, operation in _lines(ttir, Sources.of(file, ttir)):
+    for _, operation in lines_of(ttir, Sources.of(file, ttir)):
         if found := re.search(r'elementwise_inline_asm "(.*?)" \{constraints = "(.*?)"', operation.text):
             code, kinds = " ".join(unescape(found[1]).split()), set(re.split(r"[,=&]", found[2]))
             is_ptx = kinds & set("fldh") or re.search(r"\.reg\b|\w\.(?:[busf]|bf)(?:8|16|32|64)|griddepcontrol", code)
