@@ -16,12 +16,14 @@ from rooflab.checks.footprint import Footprint
 from rooflab.frontends.stand_in import NotEmulated, Progress, Tell, Tuning, Withdrawn
 from rooflab.frontends.triton.call import Call, compiler_output
 from rooflab.frontends.triton.compiling import is_cached
+from rooflab.frontends.triton.driver import too_large
 from rooflab.hardware import AMD_TARGETS, Gpu, example_gpu
 from rooflab.launch import Launch
 from rooflab.process import Copies
 
 if TYPE_CHECKING:
     from rooflab.backends.configurations import ComparedTuning
+    from rooflab.frontends.torch.values import RealTensors
 
 
 def check_emulated(gpu: Gpu) -> None:
@@ -32,6 +34,8 @@ def check_emulated(gpu: Gpu) -> None:
 
 class Emulation(Backend):
     """A launch raises what it would on the card."""
+
+    tensors: "RealTensors"
 
     def __init__(self, gpu: Gpu, tell: Tell, settings: Settings) -> None:
         from rooflab.backends.disputes import Disputes
@@ -48,12 +52,14 @@ class Emulation(Backend):
         self.timing: ComparedTuning | None = None
         self._compiles_ahead = False
 
-    def replay_graph(self) -> None:
-        self.refuse("launch", "a CUDA graph's replay is not emulated", "call the function itself")
-
     def tuning(self, arguments: dict[str, Any], compilations: Sequence[Callable[[], object]], again: bool) -> Tuning:
         from rooflab.backends.configurations import ComparedTuning
+        from rooflab.frontends.torch.graphs import capturing, refuse_in_capture
 
+        if capturing() and again:  # A card would just launch the winner, but here the others are compared with it.
+            what = "an autotuned kernel first met these sizes in a CUDA graph's capture, where nothing runs"
+            self.refuse("configuration", what, "call it once with those sizes before the capture")
+        refuse_in_capture("an autotuner")
         tuning = ComparedTuning(self, self.disputes, self.run, arguments, again)
         if self.settings.all_configs:
             with self.disputes.suspended():
@@ -84,11 +90,20 @@ class Emulation(Backend):
                 raise
 
     def launch(self, call: Call) -> Any:
+        from rooflab.frontends.torch.graphs import capturing
+
         if self._compiles_ahead:
             with contextlib.suppress(Exception), tempfile.TemporaryFile() as log, compiler_output(log):
                 return call.compile()
             return None
-        return self._compile(call) if call.grid is None else self.run(call)[0]
+        if call.grid is None:
+            return self._compile(call)
+        if capture := capturing():
+            binary = self._compile(call)
+            if not (too_large(binary.metadata, self.target) or call.refusal or self.tensors.refusal(call)):
+                self.tensors.recordings.launch(capture, call, binary)
+                return binary
+        return self.run(call)[0]
 
     def run(self, call: Call, calls: int = 1) -> tuple[Any, Launch]:
         """The launch's CompiledKernel and its record, which counts for this many `calls`."""
