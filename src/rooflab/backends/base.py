@@ -148,9 +148,6 @@ class Backend(StandIn):
             self._placeholders.add(event)
             self.tell(event)
 
-    def replay_graph(self) -> None:
-        """A CUDA graph's launches were examined when it was captured."""
-
     def settle(self, error: BaseException | None = None, results: object = None, arguments: object = None) -> None:
         self.failures.settle(error)
 
@@ -174,7 +171,7 @@ class Backend(StandIn):
                 launching_on(self),
                 noticing_compiled_code(self, self.tensors.sides.on_gpu),
                 running_extensions(self),
-                absent_cuda(self.gpu, self.streams, self.read_placeholder, self.replay_graph, self._start_runtime),
+                absent_cuda(self.gpu, self.streams, self.read_placeholder, self._start_runtime),
                 self.tensors.installed(),
                 in_every_thread(self, self.tensors.modes),
                 noticing_unittest(self),

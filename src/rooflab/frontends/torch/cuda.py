@@ -13,6 +13,7 @@ import torch
 
 from rooflab.errors import RooflabError
 from rooflab.frontends.streams import Streams
+from rooflab.frontends.torch.generators import generator_api, generator_class
 from rooflab.frontends.torch.graphs import abandon_capture, graph_api, refuse_in_capture
 from rooflab.frontends.torch.streams import stream_api
 from rooflab.hardware import Gpu
@@ -45,29 +46,6 @@ class _Inert:
 
     def __enter__(self) -> "_Inert":
         return self
-
-
-class _HostGenerator(torch.Generator):
-    pass
-
-
-class _GpuGenerator(torch.Generator):
-    """The CPU's generator underneath."""
-
-    device = DEVICE
-
-    def __reduce__(self) -> Any:
-        return _GpuGenerator, (), self.get_state().numpy(force=True).tobytes()
-
-    def __setstate__(self, state: Any) -> None:
-        self.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-
-
-def check_generator(generator: object, on_gpu: bool) -> None:
-    """Raise as torch does for one of the other side. One that was made out of sight serves both."""
-    if isinstance(generator, _HostGenerator if on_gpu else _GpuGenerator):
-        wanted, found = ("cuda", "cpu") if on_gpu else ("cpu", "cuda")
-        raise RuntimeError(f"Expected a '{wanted}' device type for generator but found '{found}'")
 
 
 def _properties(gpu: Gpu, target: Target) -> SimpleNamespace:
@@ -105,37 +83,21 @@ def _for_users(real: Callable[..., Any], answer: object) -> Callable[..., Any]:
     return ask
 
 
-def _generator_class() -> type:
-    real = torch.Generator
-
-    class Kind(type(real)):  # type: ignore[misc]
-        def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, real)
-
-    class Generator(real, metaclass=Kind):  # type: ignore[misc, valid-type]
-        def __new__(cls, device: Any = "cpu") -> Any:
-            on_gpu = isinstance(device, int) or torch.device(device or "cpu").type == "cuda"
-            return _GpuGenerator() if on_gpu else _HostGenerator()
-
-    return Generator
-
-
 @contextlib.contextmanager
 def absent_cuda(
     gpu: Gpu,
     streams: Streams,
     report: Callable[[], None],
-    replay: Callable[[], None],
     start_runtime: Callable[[], None],
 ) -> Iterator[None]:
-    """Within, torch has one GPU, `gpu`. `report` is called whenever a time is made up, and `replay` for a graph's.
+    """Within, torch has one GPU, `gpu`. `report` is called whenever a time is made up.
 
     `start_runtime` is called where torch would start the real GPU's runtime.
     """
     # torch imports this on demand, and it takes stock of torch.cuda's functions then: it must see the real ones.
     import_module("torch._dynamo")
     target = Target.of(gpu)
-    properties, graphs = _properties(gpu, target), graph_api(streams, replay)
+    properties, graphs = _properties(gpu, target), graph_api(streams)
 
     def do_bench(fn: Callable[[], object], *args: object, **options: Any) -> Any:
         streams.wait_on_host()
@@ -148,8 +110,9 @@ def absent_cuda(
 
     def do_bench_cudagraph(fn: Callable[[], object], *args: object, **options: Any) -> Any:
         fn()  # The warm-up, in which it may tune and fill its caches.
-        with graphs["graph"](graphs["CUDAGraph"]()):
-            return do_bench(fn, *args, **options)
+        with graphs["graph"](graph := graphs["CUDAGraph"]()):
+            fn()
+        return do_bench(graph.replay, *args, **options)
 
     def elapsed_ms() -> float:
         report()
@@ -179,14 +142,7 @@ def absent_cuda(
         "get_device_name": always(properties.name),
         "get_device_capability": always((properties.major, properties.minor)),
         "get_arch_list": always([target.arch]),
-        # The CPU's generator serves the GPU too.
-        **dict.fromkeys(
-            ("manual_seed", "manual_seed_all"), lambda seed: torch.default_generator.manual_seed(int(seed))
-        ),
-        "initial_seed": torch.initial_seed,
-        "default_generators": (torch.default_generator,),
-        "get_rng_state": lambda *_: torch.get_rng_state(),
-        "set_rng_state": lambda state, *_: torch.set_rng_state(state),
+        **generator_api(),
         "is_bf16_supported": always(True),
         "mem_get_info": memory,
         "memory_summary": always(""),
@@ -202,7 +158,7 @@ def absent_cuda(
             undo.enter_context(mock.patch.multiple(module, **own))
         hip, cuda = (torch.version.hip or "7.0.0", None) if target.is_amd else (None, torch.version.cuda or "12.8")
         undo.enter_context(mock.patch.multiple(torch.version, hip=hip, cuda=cuda))
-        undo.enter_context(mock.patch.object(torch, "Generator", _generator_class()))
+        undo.enter_context(mock.patch.object(torch, "Generator", generator_class()))
         undo.enter_context(mock.patch.object(torch.profiler.profile, "__init__", _host_profile))
         timers: dict[str, Any] = {"do_bench": do_bench, "do_bench_cudagraph": do_bench_cudagraph}
         undo.enter_context(mock.patch.multiple("triton.testing", **timers))

@@ -17,7 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 
 from rooflab.frontends.stand_in import StandIn
 from rooflab.frontends.torch.autocast import autocast
-from rooflab.frontends.torch.cuda import DEVICE, check_generator
+from rooflab.frontends.torch.cuda import DEVICE
+from rooflab.frontends.torch.generators import check_generator
 from rooflab.frontends.torch.graphs import refuse_in_capture
 from rooflab.frontends.torch.operators import Registered
 from rooflab.frontends.torch.sides import Side, Sides, each_tensor, storage_of, tensors_in, unseen, written_by
@@ -199,6 +200,8 @@ class GpuTensors(TorchFunctionMode):
         if (side == "gpu") == self.sides.on_gpu(tensor):
             return tensor.to(**changes) if changes else tensor
         changes.pop("copy", None)
+        if not non_blocking:
+            refuse_in_capture("a copy between the host and the GPU")
         if tensor.requires_grad and torch.is_grad_enabled():
             crossed = _Crossing.apply(tensor, self, side)
             moved = crossed.to(**changes) if changes else crossed
@@ -220,8 +223,6 @@ class GpuTensors(TorchFunctionMode):
                 return self.sides.mark(tensor.to(*args, **kwargs), "gpu", [tensor])
             elif value is not None and not isinstance(value, bool):
                 side = _side_of(value)
-        if (self.sides.of(tensor), side) == ("gpu", "host") and not kwargs.get("non_blocking"):
-            refuse_in_capture("a copy to the host")
         return self._move(tensor, side, kwargs.get("non_blocking", False), **changes)
 
     def __torch_function__(self, func: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -278,6 +279,8 @@ class GpuTensors(TorchFunctionMode):
         with self._making(making):
             result = self.compute(func, name, args, kwargs, on_gpu)
         if on_gpu and name in FROM_DATA:
+            if name != "scalar_tensor" and not (inputs and not from_lists):
+                refuse_in_capture(f"torch.{name}() of values on the host")
             self._wait_for_stream()
         if side or name in ("__deepcopy__", "new", "new_tensor") or (not on_gpu and not is_backward):
             self.sides.mark(result, making or (None if on_gpu else "host"), inputs, pinned)
