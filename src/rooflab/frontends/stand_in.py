@@ -18,6 +18,12 @@ from rooflab.user_code import explain
 from rooflab.verdict import Entry, Kind
 
 KNOW_THE_VALUE = "take that value from a small integer tensor that no kernel has written, or use `rooflab emulate`"
+# What torch says when a call needs the GPU's real runtime, and clang when a build needs a library of ROCm's.
+_NEEDS_THE_CARD = re.compile(
+    r"Torch not compiled with CUDA|Cannot access accelerator device|not linked with support for cuda"
+    r"|Found no NVIDIA driver|No (CUDA|HIP) GPUs are available|instantiate dummy base class|cpu backend doesn't support"
+    r"|'torch\._C' has no attribute '_(cuda|host|accelerator)_|rooflab's stand-in for|fatal error: '\S+' file not found"
+)
 
 
 class NotEmulated(RooflabError):
@@ -125,7 +131,8 @@ def ending(kind: Kind, error: BaseException, name: str = "") -> Entry:
     is_own_check = isinstance(error, AssertionError | SystemExit) or kind == "test"
     # A baseline compares causes, so they hold none of the addresses and values that pytest adds to an assertion.
     cause = re.sub(r" \+ where .*| at 0x[0-9a-f]+", "", explain(error)).replace("; ", ", ")
-    status: Any = "failed" if is_own_check and not isinstance(error, NotEmulated) else "unchecked"
+    is_a_gap = isinstance(error, NotEmulated) or any(_NEEDS_THE_CARD.search(str(each)) for each in causes(error))
+    status: Any = "failed" if is_own_check and not is_a_gap else "unchecked"
     refusal = next((each.refusal for each in causes(error) if isinstance(each, NotEmulated)), None)
     is_exit_status = isinstance(error, SystemExit) and isinstance(error.code, int)
     return Entry(kind, status, f"{name}: {cause}" if name else cause, is_exit_status=is_exit_status, refusal=refusal)

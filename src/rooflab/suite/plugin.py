@@ -127,7 +127,7 @@ def start(config: pytest.Config) -> None:
     except RooflabError as error:
         raise pytest.UsageError(f"rooflab: {error}") from None
     for name, module in list(sys.modules.items()):  # A failure is shown in the user's code, and a debugger opens there.
-        if name.startswith(("rooflab.frontends.", "rooflab.backends.", "rooflab.explain.")):
+        if name.startswith(("rooflab.frontends.", "rooflab.backends.", "rooflab.explain.", "rooflab.suite.")):
             vars(module)["__tracebackhide__"] = True
     (listening := mock.patch.object(backend, "tell", verdicts.hear)).start()
     config.add_cleanup(listening.stop)

@@ -1,6 +1,7 @@
 """Gives each test its verdict, its time limit and its entry in the account."""
 
 from collections.abc import Generator
+from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -17,6 +18,7 @@ from rooflab.suite.time_limit import OutOfTime, TimeLimit
 from rooflab.verdict import Entry
 
 _PROPERTY = "rooflab"
+_WORST_FIRST = ("failed", "unchecked", "checked", "named")
 _MORE_TIME = "use smaller sizes, or a larger --rooflab-timeout"
 
 
@@ -28,6 +30,7 @@ class Verdicts:
         self._baseline = Baseline.read(backend.settings.baseline) if backend.settings.baseline else None
         self._run = Run(backend.gpu)  # What has happened since the last report.
         self._launches_before, self._has_launched = 0, False
+        self._entered: Entry | None = None  # The running test's own.
 
     def hear(self, event: Event) -> None:
         if isinstance(event, Launch):
@@ -40,7 +43,7 @@ class Verdicts:
     def pytest_runtest_setup(self) -> Generator[None, None, None]:
         self._backend.news_of_children()  # What happened between tests counts only for the whole run.
         self._run, self._has_launched = Run(self._backend.gpu), False
-        self._launches_before = self._backend.launches
+        self._launches_before, self._entered = self._backend.launches, None
         with self._limit.applied():
             return (yield)
 
@@ -75,9 +78,7 @@ class Verdicts:
             report.outcome, report.wasxfail = "skipped", xfailed.reason
         self._backend.expects_failure = False
         if entry := self._entry(item, report, error, judgement):
-            self._tell(entry)
-            item.user_properties[:] = [each for each in item.user_properties if each[0] != _PROPERTY]
-            item.user_properties.append((_PROPERTY, _verdict(entry)))
+            self._enter(item, entry)
             report.user_properties = list(item.user_properties)
             if entry.status == "unchecked":
                 report.rooflab_incomplete = str(judgement.cause if judgement.outcome == "incomplete" else entry)
@@ -87,6 +88,15 @@ class Verdicts:
         if self._backend.fault:
             item.session.shouldfail = str(self._backend.fault)
         return report
+
+    def _enter(self, item: pytest.Item, entry: Entry) -> None:
+        """A test has one entry: the worst of those of its subtests, its call and its teardown."""
+        if self._entered and _WORST_FIRST.index(self._entered.status) <= _WORST_FIRST.index(entry.status):
+            return
+        self._entered = replace(entry, key=self._entered.key) if self._entered else entry
+        self._tell(self._entered)
+        item.user_properties[:] = [each for each in item.user_properties if each[0] != _PROPERTY]
+        item.user_properties.append((_PROPERTY, _verdict(entry)))
 
     def _settled(self, item: pytest.Item, error: BaseException | None) -> Run:
         """All that has happened since the last report, in child processes too."""

@@ -98,7 +98,7 @@ def _make_graphed(*args: Any, pool: Any = None, **options: Any) -> Any:
     return _MAKE_GRAPHED(*args, **options, **({} if len(args) > 4 else {"pool": pool or _new_pool()}))
 
 
-def graph_api(streams: Streams, *_: object) -> dict[str, Any]:
+def graph_api(streams: Streams) -> dict[str, Any]:
     """The names in `torch.cuda` that deal with graphs."""
 
     class CUDAGraph:

@@ -53,7 +53,8 @@ def stream_api(streams: Streams, device: torch.device, elapsed_ms: Callable[[], 
     class Stream:
         def __init__(self, *args: object, queue: StreamState | None = None, **kwargs: object) -> None:
             self.queue, self.device, self._outer = queue or streams.create(), device, list[StreamState]()
-            self.cuda_stream = 0 if self.queue is streams.default else self.queue.number
+            self.cuda_stream = self.stream_id = 0 if self.queue is streams.default else self.queue.number
+            self.device_index, self.priority = 0, kwargs.get("priority", 0)
 
         def __eq__(self, other: object) -> bool:
             return isinstance(other, Stream) and other.queue is self.queue
