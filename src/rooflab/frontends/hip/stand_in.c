@@ -133,9 +133,7 @@ word rooflab_ask(const char *question, const void *about) { return forward(quest
 
 static word property(const char *name) { return forward("property", (word[WORDS]){(word)name}); }
 
-hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int device) {
-  hipError_t status = forward("check_query", (word[WORDS]){(word)properties, device});
-  if (status) return status;
+static hipError_t ask_properties(hipDeviceProp_t *properties, int device) {
   memset(properties, 0, sizeof *properties);
   memset(&properties->arch, 255, sizeof properties->arch);
   properties->arch.hasDynamicParallelism = properties->arch.hasSurfaceFuncs = 0;
@@ -143,6 +141,15 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int device) {
   PROPERTIES(SET)
   forward("hipDeviceGetName", (word[WORDS]){(word)properties->name, sizeof properties->name, device});
   return forward("target_name", (word[WORDS]){(word)properties->gcnArchName});
+}
+
+// Each field takes a call, and programs ask again and again. A torch script may change to another GPU.
+hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int device) {
+  static __thread hipDeviceProp_t known;
+  hipError_t status = forward("check_query", (word[WORDS]){(word)properties, device});
+  if (!status && (is_served_here || !known.gcnArchName[0])) status = ask_properties(&known, device);
+  if (!status) *properties = known;
+  return status;
 }
 
 hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t attribute, int device) {
