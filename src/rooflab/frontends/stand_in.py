@@ -2,6 +2,7 @@
 
 import re
 import threading
+import traceback
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -126,12 +127,21 @@ ACTIVE: list[StandIn] = []
 """The last is the one in use, if there is any."""
 
 
+def is_rooflabs_fault(error: BaseException | None) -> bool:
+    """Whether the stand-in itself tripped. It raises these kinds neither on purpose nor on torch's behalf."""
+    if not isinstance(error, AttributeError | KeyError | NameError):
+        return False
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(name.startswith("rooflab.") for name in modules[-1:])
+
+
 def ending(kind: Kind, error: BaseException, name: str = "") -> Entry:
     """The entry of a script, thread or test that raised. It has failed only if a check of its own did."""
     is_own_check = isinstance(error, AssertionError | SystemExit) or kind == "test"
     # A baseline compares causes, so they hold none of the addresses and values that pytest adds to an assertion.
     cause = re.sub(r" \+ where .*| at 0x[0-9a-f]+", "", explain(error)).replace("; ", ", ")
     is_a_gap = isinstance(error, NotEmulated) or any(_NEEDS_THE_CARD.search(str(each)) for each in causes(error))
+    is_a_gap |= is_rooflabs_fault(error)
     status: Any = "failed" if is_own_check and not is_a_gap else "unchecked"
     refusal = next((each.refusal for each in causes(error) if isinstance(each, NotEmulated)), None)
     is_exit_status = isinstance(error, SystemExit) and isinstance(error.code, int)

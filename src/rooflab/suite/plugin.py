@@ -19,7 +19,7 @@ from rooflab.checks.rules import RULES
 from rooflab.errors import RooflabError, unknown
 from rooflab.frontends.processes import with_variables
 from rooflab.frontends.rocm.home import with_rocm
-from rooflab.frontends.stand_in import ACTIVE
+from rooflab.frontends.stand_in import ACTIVE, is_rooflabs_fault
 from rooflab.hardware import example_gpu
 from rooflab.hardware.target import require_triton
 from rooflab.process import check_timeout, share_cores
@@ -128,7 +128,7 @@ def start(config: pytest.Config) -> None:
         raise pytest.UsageError(f"rooflab: {error}") from None
     for name, module in list(sys.modules.items()):  # A failure is shown in the user's code, and a debugger opens there.
         if name.startswith(("rooflab.frontends.", "rooflab.backends.", "rooflab.explain.", "rooflab.suite.")):
-            vars(module)["__tracebackhide__"] = True
+            vars(module)["__tracebackhide__"] = lambda raised: not (raised and is_rooflabs_fault(raised.value))
     (listening := mock.patch.object(backend, "tell", verdicts.hear)).start()
     config.add_cleanup(listening.stop)
     config.pluginmanager.register(verdicts, "rooflab-verdicts")

@@ -134,6 +134,7 @@ class Verdicts:
 
     def _fail(self, item: pytest.Item, call: Any, report: Any, entry: Entry, judgement: Judgement) -> None:
         """Fail the report if it has not failed by itself, and add what rooflab saw to it."""
+        __tracebackhide__ = False  # pytest needs one frame that it may show.
         if not report.failed:
             verdict = f"{_verdict(entry).capitalize()} on the {self._backend.gpu.id}"
             cause = entry.text.removeprefix(f"{item.nodeid}: ")

@@ -58,7 +58,7 @@ class Recordings:
                 return getattr(value, "_make", tuple)(map(fixed, value))
             if tensor_of(value) is not None:  # A descriptor, or a tensor that is read as another type.
                 value = copy.copy(value)
-                value.base = fixed(value.base)
+                vars(value).update({name: fixed(each) for name, each in vars(value).items()})
             return value
 
         with unseen():
