@@ -55,6 +55,9 @@ def test_falls_back():
     with contextlib.suppress(Exception):
         torch.empty(2**40, device="cuda").random_()
 def test_needs_the_runtime(): torch.cuda.current_blas_handle()
+def test_rooflab_trips(monkeypatch):
+    monkeypatch.setattr("rooflab.examine.static_faults", lambda *_: ()[0])
+    copied(4096)
 @pytest.fixture
 def overrun(): copied(100)
 def test_fixture(overrun): pass
@@ -71,7 +74,7 @@ VERDICTS = {
     "no_launch": "passed without a launch",
     "skipped": "skipped",
     "known": "expected failure",
-    **dict.fromkeys(["falls_back", "needs_the_runtime"], "incomplete"),
+    **dict.fromkeys(["falls_back", "needs_the_runtime", "rooflab_trips"], "incomplete"),
 }
 PYTEST = ["-m", "pytest", "-p", "rooflab.frontends.pytest_plugin"]
 PLUGIN = [*PYTEST, "--rooflab-gpu", "mi300x"]
@@ -114,7 +117,7 @@ def test_each_test_has_its_own_verdict(run, tmp_path, workers):
     assert overrun.get("message") == "Failed on the mi300x: out-of-bounds at kernels.py:9"
     assert "reads element 100 of `x`" in overrun.text and "reads element 100" in both.text and "== 0" in both.text
     assert f"\n::error file={tmp_path.name}/kernels.py,line=9,title=out-of-bounds in copy::" in done.out
-    assert "of 16 tests, 11 failed, 2 passed, 1 passed without a launch, 1 skipped" in done.out
+    assert "of 17 tests, 12 failed, 2 passed, 1 passed without a launch, 1 skipped" in done.out
     assert "narrow-loads" not in done.out and "Not checked: the process" not in done.out
 
 

@@ -128,11 +128,12 @@ ACTIVE: list[StandIn] = []
 
 
 def is_rooflabs_fault(error: BaseException | None) -> bool:
-    """Whether the stand-in itself tripped. It raises these kinds neither on purpose nor on torch's behalf."""
-    if not isinstance(error, AttributeError | KeyError | NameError):
+    """Whether the stand-in itself tripped: in examining a kernel, or with a kind that it never raises on purpose."""
+    if not isinstance(error, Exception) or isinstance(error, RooflabError):
         return False
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(name.startswith("rooflab.") for name in modules[-1:])
+    is_slip = isinstance(error, AttributeError | KeyError | NameError)
+    return "rooflab.examine" in modules or (is_slip and any(name.startswith("rooflab.") for name in modules[-1:]))
 
 
 def ending(kind: Kind, error: BaseException, name: str = "") -> Entry:
