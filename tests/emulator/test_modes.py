@@ -1,4 +1,4 @@
-"""Instructions that change what the next ones do, and CDNA's scalar stores."""
+"""What AMD's assembly relies on and compilers seldom do: modes, scalar stores, and the side effects of loads."""
 
 import numpy as np
 import pytest
@@ -26,6 +26,20 @@ def test_m0_indexes_the_operands_that_are_named(one_wave, arch, text):
 def test_vskip_leaves_out_vector_instructions_while_its_bit_is_set(one_wave):
     steps = [f"s_setvskip s4, {bit}\nv_mov_b32 v{bit}, 7\ns_setvskip 0, 0" for bit in range(3)]
     assert one_wave("gfx942", "\n".join(["s_mov_b32 s4, 5", *steps, "s_nop 0"]), GIVEN)[0, :3].tolist() == [0, 7, 0]
+
+
+@pytest.mark.parametrize(
+    ("arch", "write", "read", "kept"),
+    [("gfx90a", "ds_write_b16", "ds_read_u16_d16_hi", 0), ("gfx1100", "ds_store_b16", "ds_load_u16_d16_hi", 5)],
+)
+def test_a_load_of_half_a_register_clears_the_other_half_only_on_cdna(one_wave, arch, write, read, kept):
+    lines = ["v_mov_b32 v1, 5", f"{write} v0, v1", f"{read} v1, v0", "s_waitcnt lgkmcnt(0)"]
+    assert one_wave(arch, "\n".join(lines), GIVEN)[0, 1] == 5 << 16 | kept
+
+
+def test_a_read_at_a_constant_far_beyond_lds_clears_a_register(one_wave):
+    lines = ["v_mov_b32 v1, 0xf00000", "ds_read_b32 v1, v1", "s_waitcnt lgkmcnt(0)", "v_add_u32 v0, v1, v32"]
+    assert one_wave("gfx90a", "\n".join(lines), GIVEN)[:, 0].tolist() == list(range(64))
 
 
 @triton.jit

@@ -5,12 +5,15 @@ import numpy as np
 from rooflab.checks.findings import Doubt
 from rooflab.checks.reporter import Reporter
 from rooflab.emulator.accesses import VERBS, Clipped, Stray
+from rooflab.emulator.dataflow import Dataflow
 from rooflab.emulator.dispatch import Pointer
 from rooflab.emulator.machine import Observer, Waves
 from rooflab.emulator.memory import SLOT_BITS, Allocation
 
 # An instruction may add this much to the offset that masks a lane.
 _MASK_SLACK = 2**13
+# rocBLAS clears registers by reading LDS at a constant address beyond this.
+_FAR_BEYOND_LDS = 2**20
 _SWALLOWED = "the buffer instruction hides the fault: a load gives 0 and a store is dropped, until the {} passes 2 GiB"
 
 
@@ -31,6 +34,8 @@ class Bounds(Observer):
             self._report(waves, Stray(index, kind, base + offsets.view(np.int32), wrong, size), cost)
 
     def stray_in_lds(self, waves: Waves, stray: Stray) -> None:
+        if stray.kind == "read" and stray.addresses.min() >= _FAR_BEYOND_LDS and self._is_constant(stray.instruction):
+            return
         lanes, parked = stray.lanes, self._reporter.front_end.parking_address
         if parked is not None:
             lanes = lanes & ((stray.addresses < parked) | (stray.addresses >= parked + _MASK_SLACK))
@@ -41,6 +46,12 @@ class Bounds(Observer):
             )
             cost = "the card reads zeros there, and drops a write"
             self._reporter.fault("out-of-bounds", stray.instruction, message, cost=cost)
+
+    def _is_constant(self, index: int) -> bool:
+        """Whether the address of this LDS instruction is a number in the code."""
+        dataflow = Dataflow.of(self._machine.code)
+        writers = [dataflow.steps[each] for each in dataflow.definitions(dataflow.uses(index)[0])]
+        return bool(writers) and all(each.name == "v_mov_b32" and not each.reads for each in writers)
 
     def stray_in_scratch(self, waves: Waves, stray: Stray) -> None:
         if first := self._reporter.first_lane(waves, stray.addresses, stray.lanes):

@@ -377,6 +377,7 @@ def _in_registers(step: Step, loaded: Marked | None, targets: list[Bits]) -> Ite
     if _SIGNED.search(step.name):
         unused = 32 - step.decoded.bits
         bits = ((bits << unused).view(np.int32) >> unused).view(np.uint32)
-    bits = bits << 16 if targets[0][1] & 0xFFFF == 0 else bits
+    if "_d16" in step.name:
+        bits = bits << 16 if "_d16_hi" in step.name else bits & 0xFFFF
     origins = np.broadcast_to(origins, bits.shape)
     return [Marked(bits[..., n], origins[..., n]) for n in range(len(targets))]

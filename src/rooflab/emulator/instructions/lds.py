@@ -64,8 +64,8 @@ def decode(d: Decoder) -> None:
     offsets = [unit * d.number(f"offset{n}") for n in (0, 1)] if match[2] else [d.number("offset")]
     address_keys = d.reading(d.operands[reads])
     if reads:
-        keys = payload.loaded_to(d, d.operands[0]).keys
-        count = len(keys) // len(offsets)
+        payload = payload.loaded_to(d, d.operands[0])
+        keys, count = payload.keys, len(payload.keys) // len(offsets)
         payloads = [payload._replace(keys=keys[n * count : (n + 1) * count]) for n in range(len(offsets))]
     else:
         payloads, d.step.writes_lds = [payload.stored_from(d, text) for text in d.operands[1:]], True

@@ -12,12 +12,16 @@ from rooflab.emulator.stops import Unsupported
 
 
 class Payload(NamedTuple):
-    """`size` bytes for each lane. Fewer than four are extended, and may take only `part` of their register."""
+    """`size` bytes for each lane. Fewer than four are extended, and may take only `part` of their register.
+
+    A load then `keeps` the other part, but not on CDNA: registers with ECC are written whole, so it becomes zero.
+    """
 
     size: int
     keys: range = range(0)
     signed: bool = False
     part: Field = WHOLE
+    keeps: bool = True
 
     @classmethod
     def named(cls, text: str, bits: int) -> "Payload":
@@ -30,7 +34,12 @@ class Payload(NamedTuple):
         return cls(bits // 8, signed=kind[0] == "i" or kind in ("sbyte", "sshort"), part=part)
 
     def loaded_to(self, d: Decoder, text: str) -> "Payload":
-        return self._replace(keys=d.writing(text, self.part.mask))
+        loaded = self._replace(keeps=d.generation != 9)
+        return loaded._replace(keys=d.writing(text, loaded.written))
+
+    @property
+    def written(self) -> int:
+        return self.part.mask if self.keeps else ALL_BITS
 
     def stored_from(self, d: Decoder, text: str) -> "Payload":
         part = Field(self.part.shift, 8 * min(self.size, 4))
@@ -49,7 +58,7 @@ class Payload(NamedTuple):
         """Writes the active lanes. No `dwords` means that a dry run knows none of them."""
         if waves.machine.dry:
             for key in self.keys:
-                waves.mark(key, self.part.mask, UNKNOWN if dwords is None else unknown)
+                waves.mark(key, self.written, UNKNOWN if dwords is None else unknown)
         if dwords is None:
             return
         if self.signed:
@@ -59,5 +68,5 @@ class Payload(NamedTuple):
             waves.set_dwords(self.keys, dwords, waves.active if key >= VGPR else None)
         else:
             old = waves.registers[key]
-            new = old & (ALL_BITS ^ self.part.mask) | (dwords[..., 0] << self.part.shift) & self.part.mask
+            new = old & (ALL_BITS ^ self.written) | (dwords[..., 0] << self.part.shift) & self.part.mask
             waves.registers[key] = select(waves.active, new, old)
