@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rooflab.checks.rules import Fault, Finding, is_accepted
 from rooflab.examine import Result
@@ -19,6 +19,7 @@ class Request:
 
     `arguments` has each scalar's value, and each tensor's type and shape as text. It `has_work` if it was given
     tensors, none of them empty, and no scalar that is 0. `autotune` has the configuration that an autotuner is trying.
+    A kernel of torch.compile has the `model_lines` that it comes from, and the `operators` that it computes.
     """
 
     kernel: str
@@ -32,10 +33,24 @@ class Request:
     error: str | None = None
     has_work: bool = False
     compiler: str = "Triton"
+    model_lines: tuple[str, ...] = ()
+    operators: tuple[str, ...] = ()
 
     @property
     def made_by(self) -> str:
         return f"{self.compiler} {self.triton}" if self.triton else self.compiler
+
+
+class OperatorCall(NamedTuple):
+    """A call of one of torch's own operators in a dry run. rooflab sees none of its code, so it has only a floor."""
+
+    name: str
+    shapes: str
+    place: Place
+    bytes: int
+    flops: float
+    floor_us: float
+    bound: str
 
 
 @dataclass(frozen=True, kw_only=True)

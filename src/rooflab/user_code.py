@@ -4,6 +4,7 @@ import ast
 import io
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -18,6 +19,7 @@ from rooflab.isa.places import Place, display_path
 
 LIMIT_MIB = 16
 _LIBRARIES = ("torch", "triton", "numpy", "rooflab", "_pytest", "pluggy")
+_FOLDER_OF_PACKAGE = re.compile(r"-packages[\\/](\w+)")
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen", "<string>")
 
 
@@ -64,6 +66,8 @@ def execute(source: str, file: PathLike, name: str, home: PathLike | None = None
 
 def is_users(frame: FrameType) -> bool:
     file, package = frame.f_code.co_filename, frame.f_globals.get("__name__", "").partition(".")[0]
+    if not package and (folder := _FOLDER_OF_PACKAGE.search(file)):  # Code that a library has generated.
+        package = folder[1]
     return package not in _LIBRARIES and ("-packages" in file or not file.startswith(_STANDARD))
 
 

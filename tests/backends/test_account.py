@@ -1,6 +1,5 @@
 """Work that was not checked never passes, and what the code expects or retries is only named."""
 
-import json
 import os
 import unittest
 
@@ -156,25 +155,6 @@ def test_kernel_hides_no_other_kernels_error_from_emulate(emulate, rules):
     report = emulate(lambda: (doubled(ones()), overrun[(1,)](ones(100))), kernel="double")
     assert report.outcome == "failed" and rules(report) == {"out-of-bounds"}
     assert len(emulate(lambda: (doubled(ones()), overrun[(1,)](ones())), kernel="double").launches) == 1
-
-
-def test_torch_compile_is_incomplete_once_it_is_called(command, tmp_path):
-    def compiled(**options):
-        torch.compile(torch.nn.Linear(512, 4).cuda(), **options)(doubled(ones()))
-
-    report = command(compiled, fullgraph=True, mode="max-autotune")
-    assert report.outcome == "incomplete" and "torch.compile" in said(report, "unchecked") and not report.stopped
-    (baseline := tmp_path / "old.json").write_text(json.dumps(report.data), encoding="utf-8")
-    assert command(compiled, baseline=baseline).passed
-    assert "InvalidBackend" in command(compiled, backend="no-such-backend").stopped
-    assert command(compiled, backend="eager").passed and command(compiled, disable=True).passed
-    assert command(lambda: (torch.compile(doubled), doubled(ones()))).passed
-    with torch._dynamo.config.patch(disable=True):
-        assert command(compiled).passed
-
-
-def test_a_function_that_was_compiled_before_the_call_is_noticed(emulate):
-    assert emulate(torch.compile(doubled, backend=lambda graph, inputs: graph), torch.ones(512)).outcome == "incomplete"
 
 
 def test_a_fallback_from_an_extension_or_the_interpreter_is_incomplete(emulate, monkeypatch):

@@ -169,7 +169,7 @@ def test_kernels_inside_custom_operators_and_torch_compile_are_found():
     operator.register_fake(torch.empty_like)
     with on() as seen:
         operator(torch.ones(8, device="cuda"))
-        torch.compile(doubled)(torch.ones(8, device="cuda").half())
+        torch.compile(doubled, backend="eager")(torch.ones(8, device="cuda").half())
     assert len(seen.launches) == 2
 
 

@@ -108,6 +108,7 @@ def test_a_custom_operator_runs_its_body_for_the_gpu():
     operator = torch.library.custom_op(
         "rooflab_test::emulated", doubled, mutates_args=(), device_types="cuda", schema="(Tensor x) -> Tensor"
     )
+    operator.register_fake(torch.empty_like)
     operator.register_autograd(lambda ctx, grad: operator(grad))
     with on() as launches:
         x = torch.ones(300, device="cuda", requires_grad=True)

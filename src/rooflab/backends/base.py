@@ -159,8 +159,8 @@ class Backend(StandIn):
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """Within, torch and Triton see the GPU, in this thread and in those that it starts."""
+        from rooflab.frontends.inductor.install import compiling_for
         from rooflab.frontends.threads import in_every_thread
-        from rooflab.frontends.torch.compiled import noticing_compiled_code
         from rooflab.frontends.torch.cuda import absent_cuda
         from rooflab.frontends.torch.extensions import running_extensions
         from rooflab.frontends.unraised import noticing_unittest
@@ -169,7 +169,7 @@ class Backend(StandIn):
         try:
             with (
                 launching_on(self),
-                noticing_compiled_code(self, self.tensors.sides.on_gpu),
+                compiling_for(self, self.tensors),
                 running_extensions(self),
                 absent_cuda(self.gpu, self.streams, self.read_placeholder, self._start_runtime),
                 self.tensors.installed(),

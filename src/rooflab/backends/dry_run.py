@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -28,6 +29,7 @@ from rooflab.verdict import Entry
 
 # The errors that a wrong size or count can cause.
 _OF_SIZES = ("out-of-bounds", "offset-overflow", "race", "deadlock", "device-assert")
+_UNKNOWN_US = 1e8  # Longer than any predicted time.
 
 
 class _Binary:
@@ -73,10 +75,17 @@ class _DryTuning(Tuning):
     def time(self, timing_run: Callable[[], object]) -> bool:
         self._backend.timing = self
         try:
-            timing_run()
+            with self._backend.tensors.outside_the_step():  # An autotuner's hooks use torch's operators.
+                timing_run()
         finally:
             self._backend.timing = None
         return True
+
+    def times(self) -> list[float]:
+        results = [self._backend.wait_for(examination) for _, examination in self.timed]
+        return [
+            math.inf if each.raises else (each.launch and each.launch.predicted_us) or _UNKNOWN_US for each in results
+        ]
 
     def _keep(self) -> None:
         results = [each.result for _, each in self.timed if each.result and each.result.launch]
@@ -140,7 +149,7 @@ class DryRun(Backend):
         """Call `then` after all the launches so far have been examined."""
         self._submit(None, lambda _: then())
 
-    def _wait_for(self, examination: _Examination) -> _Examined:
+    def wait_for(self, examination: _Examination) -> _Examined:
         with self.lock:
             while examination.result is None and (copies := self._own_copies()):
                 copies.collect(None)
@@ -154,7 +163,7 @@ class DryRun(Backend):
         examination = self._examination(call)
         # Code that handles an exception must get it, so it waits for the compiler.
         must_raise = self.statements.expect_an_exception if call.is_timing_run else self.statements.handle_an_exception
-        if (call.refusal or self.tensors.refusal(call) or must_raise()) and self._wait_for(examination).raises:
+        if (call.refusal or self.tensors.refusal(call) or must_raise()) and self.wait_for(examination).raises:
             self._raise(call, examination)
         self.failures.launched(call)
         if self.timing and call.is_timing_run:
@@ -192,7 +201,7 @@ class DryRun(Backend):
         with unseen():
             for name, tensor in call.tensors() if call.grid else ():
                 if is_integer(tensor):
-                    self.known.forget_if(tensor, lambda name=name: name in self._wait_for(examination).written)  # type: ignore[misc]
+                    self.known.forget_if(tensor, lambda name=name: name in self.wait_for(examination).written)  # type: ignore[misc]
                 elif tensor.is_meta:
                     self.known.forget(tensor)
 

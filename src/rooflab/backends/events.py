@@ -1,5 +1,6 @@
 """A backend's events on their way to the report: between processes, and into the record of one run."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from rooflab.checks.rules import Finding
 from rooflab.frontends.stand_in import Event, FoundIn, Placeholder, Progress, Tell, Withdrawn
 from rooflab.hardware import Gpu
 from rooflab.isa.places import Place
-from rooflab.launch import DistinctLaunches, Launch
+from rooflab.launch import DistinctLaunches, Launch, OperatorCall
 from rooflab.verdict import Entry
 
 
@@ -73,6 +74,7 @@ class Run:
     result: object = None
     is_only_code: bool = False
     launches: DistinctLaunches = field(default_factory=DistinctLaunches)
+    operators: Counter[OperatorCall] = field(default_factory=Counter)
     _entries: dict[Hashable, Entry] = field(default_factory=dict)
     _tests: dict[Hashable, set[str]] = field(default_factory=dict)
 
@@ -92,6 +94,8 @@ class Run:
     def add(self, event: Event) -> None:
         if isinstance(event, Launch):
             self.launches.add(event)
+        elif isinstance(event, OperatorCall):
+            self.operators[event] += 1
         elif isinstance(event, Entry):
             self._entries[event.key] = event
         elif isinstance(event, Withdrawn):

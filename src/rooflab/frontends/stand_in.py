@@ -14,7 +14,7 @@ from rooflab.frontends.triton.call import Call
 from rooflab.hardware import Gpu
 from rooflab.hardware.target import Target
 from rooflab.isa.places import Place
-from rooflab.launch import Launch
+from rooflab.launch import Launch, OperatorCall
 from rooflab.user_code import explain
 from rooflab.verdict import Entry, Kind
 
@@ -67,7 +67,7 @@ class FoundIn(NamedTuple):
         return launch.request.kernel, given, finding.rule, finding.severity, finding.file, finding.line
 
 
-Event = Launch | Entry | Withdrawn | Placeholder | Progress | FoundIn
+Event = Launch | OperatorCall | Entry | Withdrawn | Placeholder | Progress | FoundIn
 Tell = Callable[[Event], None]
 
 
@@ -78,6 +78,10 @@ class Tuning:
         """Make the next configuration's timing run, which includes the tuner's hooks. False if it is left out."""
         timing_run()
         return True
+
+    def times(self) -> list[float] | None:
+        """The predicted time of each timing run, or infinity if a card would refuse it. None if there is no model."""
+        return None
 
     def finish(self, winner: Call | None) -> Any:
         """Launch the winner, and give its CompiledKernel. With none, the search leaves the tensors as they were."""

@@ -1,6 +1,7 @@
 """Spreading calls over the cores, in forked copies of this process."""
 
 import contextlib
+import gc
 import multiprocessing.connection
 import os
 import signal
@@ -77,6 +78,7 @@ class Copies:
 
 def _work_and_exit(work: Callable[[], Any], pipe: Any) -> None:
     try:
+        gc.freeze()  # A collection would write to every object of the parent's, and so copy all its pages.
         leave_parent()
         try:
             result = work()

@@ -129,7 +129,7 @@ def inspection(
 
     reads = list(dict.fromkeys(f"{display_path(file)}:{line}" for run in runs for file, line in run.placeholders))
     verdict = verdict_table(outcome, account, runs, settings, findings, reads, has_baseline=old is not None)
-    ranked, every = rank(records), bool(settings.kernels)
+    ranked, every = rank(records, {run.gpu.id: run.operators for run in runs}), bool(settings.kernels)
     blocks = [*config_blocks(ranked), finding_blocks(records, ranked.calls, every)]
     tables = [*ranking_tables(ranked), *launch_tables(records, ranked, every), *(each for each in blocks if each.rows)]
     data = {
@@ -140,6 +140,7 @@ def inspection(
         "notes": verdict.notes,
         "account": [each.as_dict() for each in account if each.status != "checked"],
         "kernels": ranked.kernels,
+        "operators": ranked.operators,
         "launches": records,
     }
     results = {run.gpu.id: run.result for run in runs}

@@ -14,7 +14,7 @@ from typing import Any
 from rooflab.checks.rules import RULES, SEVERITIES
 from rooflab.isa.places import Place, display_path
 from rooflab.launch import Launch
-from rooflab.report.ranking import LaunchRecord, Ranking, rounded
+from rooflab.report.ranking import LaunchRecord, Ranking, from_its_package, is_trial, rounded
 from rooflab.report.table import Blocks, Table, _printable, format_value
 
 WIDTH = 118
@@ -39,6 +39,18 @@ def _filled(rows: Sequence[LaunchRecord], columns: Mapping[str, str]) -> dict[st
     return {key: heading for key, heading in columns.items() if any(row.get(key) not in (None, "") for row in rows)}
 
 
+def _in_the_model(launches: Sequence[LaunchRecord]) -> list[str]:
+    """Where a kernel that torch.compile generated comes from."""
+    files: dict[str, set[int]] = defaultdict(set)
+    for file, _, line in (each.rpartition(":") for launch in launches for each in launch["model_lines"]):
+        files[from_its_package(file)].add(int(line))
+    places = ", ".join(f"{file}:{','.join(map(str, sorted(lines)))}" for file, lines in files.items())
+    operators = ", ".join(dict.fromkeys(each for launch in launches for each in launch["operators"]))
+    texts = [f"{label}: {text}" for label, text in (("compiled from", places), ("operators", operators)) if text]
+    options: dict[str, Any] = {"subsequent_indent": "  ", "break_long_words": False, "break_on_hyphens": False}
+    return [line for text in texts for line in textwrap.wrap(text, WIDTH - 4, **options)]
+
+
 def _compiled_table(members: Mapping[int, LaunchRecord], others: int) -> Table:
     """What all the launches share goes under the table, and the rest in a column."""
     settings = {number: {**launch["config"], **launch["arguments"]} for number, launch in members.items()}
@@ -60,6 +72,7 @@ def _compiled_table(members: Mapping[int, LaunchRecord], others: int) -> Table:
     columns = _COMPILED | _filled(rows, {"predicted_us": "predicted µs", "differs": "with"})
     config = _settings({name: value for name, value in shared.items() if name in first["config"]})
     notes = textwrap.wrap(f"With {config}", WIDTH, subsequent_indent="  ") if config else []
+    notes += _in_the_model(list(members.values()))
     notes += [f"And {others} more launches: --kernel {first['kernel']} lists them all."] if others else []
     return Table(rows, columns, f"{first['kernel']} ({first['file']}), compiled", notes)
 
@@ -111,7 +124,8 @@ def launch_tables(launches: Sequence[LaunchRecord], ranking: Ranking, every: boo
         return starts.setdefault(call, number), launch["predicted_us"] or math.inf
 
     for number in sorted(range(len(launches)), key=order):
-        kernels.setdefault((launches[number]["kernel"], launches[number]["file"]), {})[number] = launches[number]
+        launch = launches[number]  # Each template that Inductor tries has a file of its own.
+        kernels.setdefault((launch["kernel"], "" if is_trial(launch) else launch["file"]), {})[number] = launch
     for members in kernels.values():
         shown = dict(members if every else _most_telling(members, ranking))
         yield _compiled_table(shown, len(members) - len(shown))
@@ -151,6 +165,8 @@ def finding_blocks(launches: Sequence[LaunchRecord], calls: Sequence[int], every
         # These rules are about the whole kernel, so its `def` line would say nothing.
         lines = [f"| {source}"] if source and RULES[rule][0] != "note" else []
         details = list(groups[key])
+        numbers = [number for gpus in groups[key].values() for each in gpus.values() for number in each]
+        lines += _in_the_model([launches[number] for number in numbers])
         alike = [len({detail[part] for detail in details}) == 1 for part in (1, 2)]
         for detail, gpus in list(groups[key].items())[: None if every else VARIANTS]:
             who = ", ".join(f"{gpu} #{_numbers(numbers, every)}" for gpu, numbers in gpus.items())

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from importlib import import_module
@@ -22,19 +23,39 @@ from rooflab.hardware.target import Target
 DEVICE = torch.device("cuda", 0)
 # Timers repeat their work until some milliseconds have passed, so a long time keeps them short.
 PLACEHOLDER_MS = 1000.0
+REPLACED = (torch.cuda, torch.cuda.memory, torch.cuda.nvtx, torch.cuda.profiler, torch.accelerator)
 _INIT_PROFILE = torch.profiler.profile.__init__
 
 _NO_EFFECT = (
     "init", "set_device", "set_device_index", "empty_cache", "ipc_collect",
-    "reset_peak_memory_stats", "reset_max_memory_allocated",
+    "reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached", "empty_host_cache",
+    "reset_accumulated_memory_stats", "reset_accumulated_host_memory_stats", "reset_peak_host_memory_stats",
     "set_per_process_memory_fraction", "_sleep", "range_push", "range_pop", "mark", "start", "stop",
 )  # fmt: skip
 _ZERO = (
     "current_device", "current_device_index", "memory_allocated", "max_memory_allocated", "memory_reserved",
-    "max_memory_reserved",
+    "max_memory_reserved", "current_device_idx", "_exchange_device", "_maybe_exchange_device",
 )  # fmt: skip
 
 
+class _CompilerThread(threading.local):
+    is_running = False
+
+    def running(self, is_running: bool) -> contextlib.AbstractContextManager[object]:
+        return mock.patch.object(self, "is_running", is_running)
+
+
+COMPILER = _CompilerThread()
+"""Whether this thread is inside the compiler of `torch.compile`, for which the GPU is there."""
+
+
+def _traceable(function: Callable[..., Any]) -> Any:
+    """Marks a stand-in that has no effect, so that Dynamo may trace through it."""
+    function.is_traceable = True  # type: ignore[attr-defined]
+    return function
+
+
+@_traceable
 def _nothing(*args: object, **kwargs: object) -> None:
     return None
 
@@ -44,6 +65,7 @@ class _Inert:
 
     __init__ = __exit__ = _nothing
 
+    @_traceable
     def __enter__(self) -> "_Inert":
         return self
 
@@ -72,14 +94,18 @@ def _properties(gpu: Gpu, target: Target) -> SimpleNamespace:
     return SimpleNamespace(**{name: value for name, value in known.items() if value is not None})
 
 
-def _for_users(real: Callable[..., Any], answer: object) -> Callable[..., Any]:
+def _for_users(real: Callable[..., Any], answer: object, in_compiler: object) -> Callable[..., Any]:
     """torch itself must get the true answer: it would call a runtime that is not there, and remember what it heard."""
 
     def ask(*args: object, **kwargs: object) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")
-        inside = caller.startswith("torch.") and ".amp" not in caller
+        if COMPILER.is_running:  # That module calls it for the user's code that is being traced.
+            return answer if caller == "torch._dynamo.variables.functions" else in_compiler
+        # Autocast asks on the user's behalf, and the meta kernels in order to give the GPU's shapes.
+        inside = caller.startswith("torch.") and ".amp" not in caller and caller != "torch._meta_registrations"
         return real(*args, **kwargs) if inside else answer
 
+    ask._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return ask
 
 
@@ -128,12 +154,12 @@ def absent_cuda(
         return properties.total_memory, properties.total_memory
 
     def always(answer: object) -> Callable[..., object]:
-        return lambda *args, **kwargs: answer
+        return _traceable(lambda *args, **kwargs: answer)
 
     answers: dict[str, Any] = {
         **{name: always(None) for name in _NO_EFFECT},
         **{name: always(0) for name in _ZERO},
-        **dict.fromkeys(("device", "device_of", "device_index"), _Inert),
+        **dict.fromkeys(("device", "device_of", "device_index", "_DeviceGuard"), _Inert),
         **stream_api(streams, DEVICE, elapsed_ms),
         "_lazy_init": start_runtime,
         "synchronize": synchronize,
@@ -144,15 +170,19 @@ def absent_cuda(
         "get_arch_list": always([target.arch]),
         **generator_api(),
         "is_bf16_supported": always(True),
-        "mem_get_info": memory,
+        **dict.fromkeys(("mem_get_info", "get_memory_info"), memory),
         "memory_summary": always(""),
         "memory_stats": always(defaultdict(int)),
     }
     present = {"is_available": True, "is_initialized": True, "device_count": 1, "current_accelerator": DEVICE}
     with contextlib.ExitStack() as undo:
-        for module in (torch.cuda, torch.cuda.nvtx, torch.cuda.profiler, torch.accelerator):
+        for module in REPLACED:
+            # Dynamo would follow an accelerator's streams, which only the runtime can give it.
+            in_compiler = present | ({"is_available": False} if module is torch.accelerator else {})
             own: dict[str, Any] = {
-                name: _for_users(getattr(module, name), present[name]) for name in present if hasattr(module, name)
+                name: _for_users(getattr(module, name), present[name], in_compiler[name])
+                for name in present
+                if hasattr(module, name)
             }
             own |= {name: answer for name, answer in answers.items() if hasattr(module, name)}
             undo.enter_context(mock.patch.multiple(module, **own))

@@ -11,6 +11,7 @@ import torch
 
 from rooflab.frontends.stand_in import KNOW_THE_VALUE, StandIn, Withdrawn
 from rooflab.frontends.statements import Lines
+from rooflab.frontends.torch.attention import attention
 from rooflab.frontends.torch.known import MOST_INTEGERS, KnownValues, is_integer, is_small
 from rooflab.frontends.torch.sides import Side, each_tensor, tensors_in, unseen
 from rooflab.frontends.torch.tensors import CPU, FROM_DATA, SIZED, GpuTensors, size_of, to_meta
@@ -109,6 +110,13 @@ class HollowTensors(GpuTensors):
         with unseen():
             return each_tensor(convert, value)
 
+    def lend(self, tensors: list[torch.Tensor]) -> bool:
+        if all(not each.is_meta and not self.known.is_stale(each) for each in tensors):
+            return True
+        for tensor in tensors:
+            self.known.forget(tensor)
+        return False
+
     def loaded(self, storage: Any) -> Any:
         meta = torch.UntypedStorage(storage.nbytes(), device="meta")
         if storage.device == CPU and storage.nbytes() <= 8 * MOST_INTEGERS:
@@ -196,6 +204,11 @@ class HollowTensors(GpuTensors):
                 args = (args[0], self._indices(args[1]), *args[2:])
         elif not on_gpu and name in SIZED and not is_small(sized := size_of(func, args, kwargs)):
             return sized
+        if hollow and on_gpu and not self.registered.overrides:
+            if name == "scaled_dot_product_attention" and not any(each.is_nested for each in inputs):
+                return attention(*args, **kwargs)
+            if name == "rms_norm":
+                return self.as_one_operator(aten._fused_rms_norm.default, lambda: func(*args, **kwargs), *inputs)
         return func(*args, **kwargs)
 
     def _indices(self, index: Any) -> Any:

@@ -11,13 +11,15 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _device as default_device
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
+from torch.utils._pytree import tree_map_only
 
 from rooflab.frontends.stand_in import StandIn
 from rooflab.frontends.torch.autocast import autocast
-from rooflab.frontends.torch.cuda import DEVICE
+from rooflab.frontends.torch.costs import floor_of
+from rooflab.frontends.torch.cuda import COMPILER, DEVICE
 from rooflab.frontends.torch.generators import check_generator
 from rooflab.frontends.torch.graphs import refuse_in_capture
 from rooflab.frontends.torch.operators import Registered
@@ -79,6 +81,7 @@ class _Thread(threading.local):
 
     side: Side | None = None
     has_gpu = False
+    is_in_the_step = True
 
 
 class _Operators(TorchDispatchMode):
@@ -86,15 +89,17 @@ class _Operators(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled here, so no operator need pay for turning the compiler off.
+        return False  # Dynamo is told once to leave rooflab's frames alone, so no operator need turn it off.
 
     def __init__(self, tensors: "GpuTensors") -> None:
         super().__init__()
         self._tensors = tensors
 
     def __torch_dispatch__(self, func: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if not self._tensors.is_installed or not isinstance(func, torch._ops.OpOverload):
+        if not self._tensors.is_installed:
             return func(*args, **(kwargs or {}))
+        if not isinstance(func, torch._ops.OpOverload):
+            return self._tensors.higher_order(func, args, kwargs or {})
         with torch._C.DisableTorchFunction():
             return self._tensors.dispatch(func, args, kwargs or {})
 
@@ -157,6 +162,12 @@ class GpuTensors(TorchFunctionMode):
 
     def exported(self, storage: Any) -> None:
         """Its bytes are read past torch's operators, as when they are saved."""
+
+    def lend(self, tensors: list[torch.Tensor]) -> bool:
+        """Whether compiled code on the host can work on these tensors. It may read and write any of them."""
+        for tensor in tensors:
+            self.exported(storage_of(tensor))
+        return True
 
     def _host_address(self, tensor: torch.Tensor) -> int:
         self.exported(storage_of(tensor))
@@ -295,6 +306,16 @@ class GpuTensors(TorchFunctionMode):
         with self._making(None), self.modes():
             return kernel()
 
+    def higher_order(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """An operator that calls graphs, a Triton kernel or another operator. Those need the modes."""
+        plain = func.py_kernels.get(torch._C.DispatchKey.CompositeExplicitAutograd)
+        if plain and func.name().startswith(("triton_kernel_wrapper", "auto_functionalized", "with_effects")):
+            return self._with_gpu(plain)(*args, **kwargs)  # For meta tensors torch would call nothing.
+        return func(*tree_map_only(torch.fx.GraphModule, self._with_gpu, args), **kwargs)
+
+    def _with_gpu(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self._run_users(lambda: function(*args, **kwargs))
+
     def dispatch(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         name, inputs = func._opname, tensors_in((args, kwargs))
         if name == "lift_fresh":  # A tensor from a list. Those of the GPU are marked when their call returns.
@@ -312,7 +333,23 @@ class GpuTensors(TorchFunctionMode):
         result = self.sides.mark(self.answer(func, args, kwargs), side, inputs)
         if self.underneath == CPU and not func.is_view:
             self._queue(func, args, kwargs, inputs, result)
+        elif self.underneath != CPU:
+            self._count(func, args, kwargs, result)
         return result
+
+    def _count(self, func: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
+        """Gives an operator on the GPU its share of the time. A copy between the sides has none."""
+        tensors = [each for each in tensors_in((args, kwargs, result)) if each.dim()]
+        if (
+            self._thread.is_in_the_step
+            and self._thread.side != "host"
+            and tensors
+            and all(map(self.sides.on_gpu, tensors))
+        ):
+            with unseen():
+                call = floor_of(self.stand_in.gpu, func, args, kwargs, result)
+            if call:
+                self.stand_in.tell(call)
 
     def _queue(self, func: Any, args: tuple, kwargs: dict[str, Any], inputs: list[torch.Tensor], result: Any) -> None:
         """Puts an operator on the current stream."""
@@ -341,9 +378,7 @@ class GpuTensors(TorchFunctionMode):
         with contextlib.ExitStack() as undo:
             undo.enter_context(torch._C._EnableTorchFunction())
             undo.enter_context(self)
-            if not any(
-                each is self._operators for each in torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-            ):
+            if not any(each is self._operators for each in _get_current_dispatch_mode_stack()):
                 _push_mode(self._operators)  # `with` would also tell every other thread that a mode is on.
                 undo.callback(_pop_mode)
             undo.callback(setattr, self._thread, "has_gpu", self._thread.has_gpu)
@@ -351,11 +386,41 @@ class GpuTensors(TorchFunctionMode):
             yield
 
     @contextlib.contextmanager
+    def hidden(self, every_mode: bool = False) -> Iterator[None]:
+        """Within, rooflab's modes are off torch's two stacks. The other modes stay, unless it hides `every_mode`."""
+        with contextlib.ExitStack() as undo:
+            for modes, pop, push in (
+                (_get_current_function_mode_stack(), torch.overrides._pop_mode, torch.overrides._push_mode),
+                (_get_current_dispatch_mode_stack(), _pop_mode, _push_mode),
+            ):
+                kept = [] if every_mode else [each for each in modes if not isinstance(each, GpuTensors | _Operators)]
+                if len(kept) < len(modes):
+                    for _ in modes:
+                        undo.callback(push, pop())
+                    for mode in kept:
+                        push(mode)
+                        undo.callback(pop)
+            yield
+
+    def as_one_operator(self, operator: Any, call: Callable[[], Any], *inputs: Any) -> Any:
+        """For a function that is one kernel on a GPU, and that torch takes apart on any other device."""
+        with self.outside_the_step():
+            result = call()
+        self._count(operator, inputs, {}, result)
+        return result
+
+    def outside_the_step(self) -> contextlib.AbstractContextManager[object]:
+        """For operators that are no part of the user's work, and so have no share of its time."""
+        return mock.patch.object(self._thread, "is_in_the_step", False)
+
+    @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         backward, sides = torch.autograd._engine_run_backward, self.sides
         restore, tag = torch.serialization.default_restore_location, torch.serialization.location_tag
 
         def run_backward(*args: Any, **kwargs: Any) -> Any:
+            if COMPILER.is_running:  # It traces a backward graph.
+                return backward(*args, **kwargs)
             return self._run_users(lambda: backward(*args, **kwargs))
 
         def tagged(storage: Any) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import IO, Any
 
 from rooflab.frontends.triton.compile_errors import place_of
+from rooflab.frontends.triton.sources import Generated
 from rooflab.isa.places import Place
 
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "waves_per_eu", "matrix_instr_nonkdim", "kpack")
@@ -21,7 +22,7 @@ class Call:
 
     `compile` gives Triton's CompiledKernel. `kernel` is None for code that was compiled from IR. `autotune` has the
     `config` that an autotuner is trying, and the number of the autotuner's `call`. `refusal` is what Triton's launcher
-    raises for this grid.
+    raises for this grid. A kernel that torch.compile wrote is `generated`.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Call:
     autotune: dict[str, Any] | None = None
     is_timing_run: bool = False
     refusal: Exception | None = None
+    generated: Generated | None = None
 
     @classmethod
     def of(cls, kernel: Any, args: tuple, kwargs: dict[str, Any], grid: Any, compile: Callable[[], Any]) -> "Call":

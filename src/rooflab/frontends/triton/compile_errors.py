@@ -19,7 +19,7 @@ def place_of(function: Any, offset: int = 0) -> Place:
     return Place(function.fn.__code__.co_filename, function.starting_line_number + decorators + offset)
 
 
-def _family(kernel: Any) -> list[Any]:
+def family_of(kernel: Any) -> list[Any]:
     """A kernel and the user's jitted functions that it may call."""
     from triton.runtime.jit import JITFunction
 
@@ -39,7 +39,7 @@ def explain(kernel: Any, error: BaseException, printed: str) -> tuple[Place, str
     """The user's innermost line in a failed compilation, and the cause. `printed` is the compiler's standard error."""
     from triton.compiler.errors import CompileTimeAssertionFailure
 
-    family, place = _family(kernel), place_of(kernel)
+    family, place = family_of(kernel), place_of(kernel)
     chain = [error]
     while chain[-1].__cause__ is not None:
         chain.append(chain[-1].__cause__)

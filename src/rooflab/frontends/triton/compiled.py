@@ -48,7 +48,7 @@ class Compiled:
             raise RooflabError("Triton kept no assembly to read; unset TRITON_STORE_BINARY_ONLY and clear its cache")
         ttgir = stages.get("ttgir", "")
         ttir = stages.get("ttir", ttgir)  # Gluon starts at TTGIR.
-        sources = Sources.of(call.place.file, ttir)
+        sources = Sources.of(call.place.file, ttir, call.generated)
         kernel = _read(assembly, stages.get("cubin"), arch, sources, call.place)
         operations = _parse_ir(ttir, sources)
         return cls(

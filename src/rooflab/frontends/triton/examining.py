@@ -18,10 +18,18 @@ from rooflab.frontends.triton.front_end import TritonFrontEnd
 from rooflab.hardware import Gpu
 from rooflab.hardware.target import Target
 from rooflab.isa.kernel import Kernel
+from rooflab.isa.places import display_path
 from rooflab.launch import Launch, Request
 
 if TYPE_CHECKING:
     from rooflab.frontends.torch.addresses import TensorMemory
+
+
+def _in_the_model(call: Call) -> dict[str, Any]:
+    if call.generated is None:
+        return {}
+    lines = tuple(f"{display_path(file)}:{line}" for file, line in call.generated.lines)
+    return {"model_lines": lines, "operators": call.generated.operators}
 
 
 class Examiner:
@@ -50,7 +58,10 @@ class Examiner:
     def not_compiled(self, call: Call, error: Exception, printed: str) -> Launch:
         """The call as a `compile-error`. `printed` is the compiler's standard error."""
         (place, cause), triton = explain(call.kernel, error, printed), sys.modules["triton"].__version__
-        request = Request(call.name, *place, call.config, None, triton, call.arguments, call.autotune, cause)
+        place = call.generated.original(place) if call.generated else place
+        request = Request(
+            call.name, *place, call.config, None, triton, call.arguments, call.autotune, cause, **_in_the_model(call)
+        )
         launch = Launch(Kernel(name=call.name, arch=self._gpu.arch, place=place), self._name, request=request)
         fix = compile_fix(cause, call.config.get("num_stages"), triton)
         return launch.with_fault(Fault("compile-error", None, cause, f"the kernel cannot run on {launch.arch}", fix))
@@ -68,7 +79,9 @@ class Examiner:
         result = examine(compiled.kernel, dispatch, self._gpu, memory, front_end, mode)
         request = Request(
             call.name, *call.place, compiled.config, call.grid, compiled.triton, compiled.arguments, call.autotune,
-            has_work=call.has_work,
+            has_work=call.has_work, **_in_the_model(call),
         )  # fmt: skip
         parts: dict[str, Any] = vars(result) | {"gpu": self._name}
+        if call.generated and not call.generated.copies:  # Notes are about tiles and grids, which Inductor chooses.
+            parts["findings"] = tuple(each for each in result.findings if each.severity != "note")
         return Launch(**parts, request=request, assembly=compiled.assembly, source_lines=compiled.source_lines)

@@ -1,0 +1,59 @@
+"""Lets Inductor lower a graph without a card to time its alternatives on."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._inductor import compile_fx, config, cpu_vec_isa
+from torch._inductor.fx_passes import joint_graph, pad_mm
+
+from rooflab.frontends.inductor.constants import RealConstants
+from rooflab.frontends.inductor.fallbacks import Fallbacks, here
+from rooflab.frontends.inductor.frames import Tracer
+from rooflab.frontends.inductor.patches import Patches
+from rooflab.frontends.inductor.state import force
+from rooflab.frontends.processes import with_variables
+from rooflab.frontends.torch.cuda import COMPILER
+from rooflab.frontends.torch.tensors import GpuTensors
+from rooflab.process import PARENT_VARIABLE
+
+_SETTINGS = {
+    "compile_threads": 1,  # Its worker processes would look for the card.
+    "triton.cudagraphs": False,  # A replay launches the same kernels on the same values.
+    "triton.autotune_at_compile_time": False,
+    "autotune_in_subproc": False,
+    # Without a timer, each of these makes the choice that it makes when it is not asked to measure.
+    "benchmark_epilogue_fusion": False,
+    "benchmark_fusion": False,
+    "benchmark_combo_kernel": False,
+    "triton.multi_kernel": 0,
+    "cpp_wrapper": False,  # It launches the same kernels, through the GPU's runtime.
+}
+
+
+def install(patches: Patches, tracer: Tracer, tensors: GpuTensors, fallbacks: Fallbacks) -> None:
+    def with_constants(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with RealConstants(tensors.sides):
+            return original(*args, **kwargs)
+
+    def lower(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A backward graph is lowered when it first runs, long after Dynamo has returned."""
+        is_late = not COMPILER.is_running
+        try:
+            with tracer.compiling():
+                return with_constants(original, *args, **kwargs)
+        except Exception as error:
+            if is_late:
+                fallbacks.failed(f"the backward graph at {here()}", error)
+            raise
+
+    def probe_the_cpu(original: Callable[..., Any], *args: Any) -> Any:
+        """Inductor tries its CPU's instructions in a child process, which needs no GPU."""
+        with with_variables({PARENT_VARIABLE: ""}):
+            return original(*args)
+
+    patches.wrap(cpu_vec_isa.VecISA, "check_build", probe_the_cpu)
+    for name, value in _SETTINGS.items():
+        force(patches, config, name, value)
+    patches.wrap(compile_fx, "_compile_fx_inner", lower)
+    patches.wrap(joint_graph.UniformValueConstantFolder, "run", with_constants)
+    patches.set(pad_mm, "_should_pad", lambda *args, **kwargs: config.force_shape_pad)
