@@ -198,3 +198,29 @@ def test_every_constructor_follows_the_default_device():
         finally:
             torch.set_default_device(None)
         assert all(each.is_cuda for each in made)
+
+
+@triton.jit
+def reversed_copy(last, out):
+    i = tl.arange(0, 64)
+    tl.store(out + i, tl.load(last - i))
+
+
+@pytest.mark.parametrize("keeps_address", [True, False])
+@pytest.mark.parametrize("length", [64, 60])
+def test_a_pointer_of_the_users_own_class_is_taken_as_triton_takes_it(emulate, rules, keeps_address, length):
+    class LastElement:
+        def __init__(self, tensor):
+            self._tensor, self.dtype, self.untyped_storage = tensor, tensor.dtype, tensor.untyped_storage
+            self._address = tensor.data_ptr()
+
+        def data_ptr(self):
+            return (self._address if keeps_address else self._tensor.data_ptr()) + 4 * (length - 1)
+
+    def flipped():
+        x, y = torch.rand(length, device="cuda"), torch.empty(64, device="cuda")
+        reversed_copy[(1,)](LastElement(x), y)
+        assert torch.equal(y[:length], x.flip(0))
+
+    report = emulate(flipped)
+    assert (rules(report), report.stopped) == (set() if length == 64 else {"out-of-bounds"}, None)

@@ -453,3 +453,18 @@ def test_every_rule_links_to_a_heading_of_the_guides(family):
         page, _, anchor = link.format(family=family).partition("#")
         lines = (bundled("knowledge") / page).read_text(encoding="utf-8").lower().splitlines()
         assert anchor in [line.lstrip("# ").replace(" ", "-") for line in lines if line.startswith("#")]
+
+
+@triton.jit
+def chosen_product(a, c, flag):
+    at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    y = tl.load(a + at)
+    x = y
+    if flag > 1:
+        x = tl.dot(tl.load(a + at + 256), y)
+    tl.store(c + at, tl.dot(x, y))
+
+
+def test_a_dot_may_take_what_a_branch_yields():
+    square = empty(512, dtype=torch.float32)
+    assert found(launch(chosen_product, "rx9070xt", square, square, 2), "no-matrix-core")

@@ -111,10 +111,24 @@ def named_tensors(arguments: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def tensor_of(value: Any) -> Any:
-    """The tensor that an argument is, or that it wraps as `triton.reinterpret` and descriptors do; else None."""
-    while value is not None and not hasattr(value, "untyped_storage"):
+    """The tensor that an argument is, or that it wraps as `triton.reinterpret` and descriptors do; else None.
+
+    Triton also takes any object with a `data_ptr()` for a pointer. That gives the first tensor which it holds.
+    """
+    if is_own_pointer(value):
+        return next(filter(_is_tensor, getattr(value, "__dict__", {}).values()), None)
+    while value is not None and not _is_tensor(value):
         value = getattr(value, "base", None)
     return value
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "untyped_storage") and hasattr(value, "storage_offset")
+
+
+def is_own_pointer(value: Any) -> bool:
+    """Whether it is a pointer of a class of the user's, whose address and layout need not be those of its tensor."""
+    return hasattr(value, "data_ptr") and not _is_tensor(value) and not type(value).__module__.startswith("triton.")
 
 
 def plain(value: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rooflab.emulator.dispatch import Dispatch, Pointer
-from rooflab.frontends.triton.call import Call, tensor_of
+from rooflab.frontends.triton.call import Call, is_own_pointer, tensor_of
 from rooflab.isa.kernel import Kernel
 
 
@@ -52,8 +52,13 @@ def dispatch_of(call: Call, binary: Any, kernel: Kernel, scratch: Any, address_o
     arguments, pointers = bytearray(max((each.offset + each.size for each in visible), default=0)), []
     for (name, kind, value), (offset, size, *_) in zip(passed, visible, strict=False):
         if kind.startswith("*") and (tensor := tensor_of(value)) is not None and (address := address_of(tensor)):
-            pointers.append(Pointer(name, address, tensor.element_size(), tuple(tensor.shape), tensor.stride(), offset))
-            value = address
+            pointer = Pointer(name, address, tensor.element_size(), tuple(tensor.shape), tensor.stride(), offset)
+            if is_own_pointer(value):
+                # It gives the emulated address if it has kept one, and the host's if it asks its tensor now.
+                shift = min(value.data_ptr() - address, value.data_ptr() - tensor.data_ptr(), key=abs)
+                pointer = Pointer(name, address + shift, tensor.element_size(), None, (), offset)
+            pointers.append(pointer)
+            value = pointer.address
         packed = _packed(kind, value.data_ptr() if hasattr(value, "data_ptr") else value, size)
         arguments[offset : offset + size] = packed[:size].ljust(size, b"\0")
     return replace(shape_of(call, binary, kernel), arguments=bytes(arguments), pointers=pointers)

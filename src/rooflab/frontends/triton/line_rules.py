@@ -89,7 +89,9 @@ def _no_matrix_core(compiled: Compiled, dot: Operation, kinds: Sequence[str]) ->
     arch, precision = compiled.kernel.architecture, re.search(r"inputPrecision = (\w+)", dot.text)
     # A scaled dot that no instruction takes is widened to 16 bits.
     operand = operand_type(arch, kinds, precision[1] if precision else "ieee") if dot.name == "tt.dot" else "bf16"
-    tile = Tile(dot.shape[-2], dot.shape[-1], dot.inputs[0].shape[-1] * (2 if "lhs = e2m1" in dot.text else 1))
+    # From the dot's own line, since its operand may be what a branch or a loop yields, which has no shape here.
+    depth = int(re.findall(r"(\d+)x[a-z]", dot.text.partition(" : ")[2])[0])
+    tile = Tile(dot.shape[-2], dot.shape[-1], depth * (2 if "lhs = e2m1" in dot.text else 1))
     cause, fix = cause_and_fix(arch, operand, tile, compiled.config.get("matrix_instr_nonkdim") or 0, compiled.triton)
     message = f"this tl.dot of {' and '.join(kinds)} becomes vector FMAs on {arch}: {cause}"
     cost = _slowdown(arch, "fp64_vector" if "f64" in kinds else "fp32_vector", "fp16")
