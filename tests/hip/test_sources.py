@@ -7,6 +7,8 @@ import subprocess
 import pytest
 
 import rooflab
+from rooflab.frontends.hip.bundler import bundle
+from rooflab.isa.bundles import reader_of, unbundled
 
 CUDA = """#include <cuda_runtime.h>
 #include "vote.cuh"
@@ -118,6 +120,15 @@ def test_text_that_does_not_compile_fails_at_its_line():
 def test_bad_input(subject, options, said):
     with pytest.raises(rooflab.RooflabError, match=said):
         rooflab.inspect(subject, **{"gpu": "mi300x"} | options)
+
+
+def test_the_bundler_of_the_extra_keeps_each_targets_code(hipcc, tmp_path):
+    write(tmp_path, set_hip=f"#define VALUE 1\n{KERNEL}")
+    hipcc("--offload-arch=gfx942", "--offload-arch=gfx1100", "--genco", tmp_path / "set.hip", "-o", tmp_path / "set.co")
+    real = (tmp_path / "set.co").read_bytes()
+    parts = {f"hipv4-amdgcn-amd-amdhsa--{arch}": unbundled(reader_of(real), arch) for arch in ("gfx1100", "gfx942")}
+    ours = reader_of(bundle({"host-x86_64-unknown-linux-gnu": b"", **parts}))
+    assert [unbundled(ours, arch) for arch in ("gfx1100", "gfx942")] == list(parts.values())
 
 
 def test_no_compiler_names_the_packages(monkeypatch):

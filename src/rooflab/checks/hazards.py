@@ -51,21 +51,22 @@ def _too_close(code: Code, first: Step) -> Iterator[tuple[int, str]]:
                 texts = [code.instructions[each].text for each in (index, first.index)]
                 yield index, f"`{texts[0]}` needs {states} wait states after `{texts[1]}`, and has {between}"
                 return
-        if (passed := between + _wait_states(code, second)) < reach:
-            work += [(each, passed) for each in code.kernel.successors(index)]
+        for each in code.kernel.successors(index):
+            if (passed := between + _wait_states(code, second, each != index + 1)) < reach:
+                work.append((each, passed))
 
 
-def _wait_states(code: Code, step: Step) -> int:
+def _wait_states(code: Code, step: Step, jumps: bool) -> int:
     """A matrix instruction cannot start until the one before it has made its passes.
 
-    The guides give no time for a barrier or a swap of rows. These are the least that AMD's kernels in AITER rely on.
+    The guides give no time for a barrier, a jump or a swap of rows. These are the least that AMD's own assembly needs.
     """
     instruction = code.instructions[step.index]
     if code.architecture.generation != 9:
         return int(step.name.startswith("v_"))  # Only those of the vector ALU count there.
     if step.name == "s_nop":
         return 1 + int(instruction.operands[0], 0)
-    if step.decoded.effect == "barrier":
+    if jumps or step.decoded.effect == "barrier":
         return 8
     if step.name.startswith("v_permlane") and "swap" in step.name:
         return 2

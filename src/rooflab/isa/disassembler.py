@@ -5,6 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 from rooflab.errors import RooflabError
 from rooflab.isa.instructions import Instruction
@@ -16,9 +17,15 @@ _LONGEST_INSTRUCTION = 20
 _BRANCH = re.compile(r"s_c?branch\w* (-?\d+)")
 
 
+def _from_wheel() -> list[str]:
+    """AMD's, which the extra `hip` installs. It comes last, since it cannot read one encoding that rocBLAS uses."""
+    folders = spec.submodule_search_locations if (spec := find_spec("rocm")) else None
+    return [os.path.join(folder, "llvm", "librocmllvm.so") for folder in folders or ()]
+
+
 @functools.cache
 def _llvm() -> ctypes.CDLL:
-    for name in [chosen] if (chosen := os.environ.get("ROOFLAB_LLVM")) else _LIBRARIES:
+    for name in [chosen] if (chosen := os.environ.get("ROOFLAB_LLVM")) else [*_LIBRARIES, *_from_wheel()]:
         try:
             llvm = ctypes.CDLL(name)
             for part in ("TargetInfo", "TargetMC", "Disassembler"):
@@ -31,7 +38,8 @@ def _llvm() -> ctypes.CDLL:
         return llvm
     raise RooflabError(
         "reading a code object needs LLVM 20 or newer, with the AMDGPU target: install it "
-        "(on Debian, `apt install libllvm22`), or set ROOFLAB_LLVM to the path of its libLLVM"
+        "(on Debian, `apt install libllvm22`; or `pip install 'rooflab[hip]'`), "
+        "or set ROOFLAB_LLVM to the path of its libLLVM"
     )
 
 

@@ -51,7 +51,8 @@ PROPERTIES: dict[str, Callable[[Gpu], float]] = {
     **dict.fromkeys(
         (
             "managedMemory", "concurrentManagedAccess", "canMapHostMemory", "concurrentKernels", "cooperativeLaunch",
-            "unifiedAddressing", "hostRegisterSupported", "deviceOverlap", "asyncEngineCount", "hostNativeAtomicSupported",
+            "unifiedAddressing", "hostRegisterSupported", "deviceOverlap", "asyncEngineCount",
+            "hostNativeAtomicSupported",
         ),
         _always(1),
     ),

@@ -23,11 +23,15 @@ from typing import Any, NamedTuple
 from rooflab.errors import MachineError
 from rooflab.files import cache_folder
 from rooflab.frontends.hip.properties import PROPERTIES
+from rooflab.frontends.hip.wheels import clang_from_wheels
 from rooflab.isa.bundles import TARGETS
 from rooflab.process import usable_cores
 
 _OLDEST_CLANG, _OLDEST_HIP = 20, 6
-_INSTALL = "on Debian or Ubuntu, `apt-get install clang-22 clang-tools-22 lld-22`"
+_INSTALL = (
+    "on Debian or Ubuntu, `apt-get install clang-22 clang-tools-22 lld-22`; or, with g++ installed, "
+    "`pip install 'rooflab[hip]'`"
+)
 _SOURCE = Path(__file__).with_name("stand_in.c")
 # The functions that programs call and hip_runtime_api.h does not declare for C, with the symbols of those in C++.
 _UNDECLARED = (
@@ -131,10 +135,15 @@ def _rocm_folders() -> list[Path]:
     return [*named, *beside, Path("/opt/rocm"), Path("/usr")]
 
 
+def _cache() -> Path:
+    return cache_folder().resolve() / "hip"
+
+
 def _find_clang() -> tuple[Path, str]:
-    """ROCm's own comes first, since it is the one that its hipcc runs."""
+    """ROCm's own comes first, since it is the one that its hipcc runs. That of the extra `hip` comes last."""
     names = [str(folder / "llvm" / "bin" / "clang++") for folder in _rocm_folders()]
     names += [f"clang++-{version}" for version in range(_OLDEST_CLANG + 10, _OLDEST_CLANG - 1, -1)] + ["clang++"]
+    names += map(str, filter(None, [clang_from_wheels(_cache())]))
     for found in filter(None, map(shutil.which, [chosen] if (chosen := os.environ.get("HIPCXX")) else names)):
         version = re.search(r"(AMD )?clang version (\d+)[.\d]*", _run([found, "--version"]))
         if version and (version[1] or int(version[2]) >= _OLDEST_CLANG):
@@ -188,7 +197,7 @@ def _toolchain(clang: Path, name: str, include: Path, cache: Path) -> Toolchain:
 
 def find_toolchain() -> Toolchain:
     check_platform()
-    return _toolchain(*_find_clang(), _find_headers(), cache_folder().resolve() / "hip")
+    return _toolchain(*_find_clang(), _find_headers(), _cache())
 
 
 def _build(folder: Path, made: Toolchain, include: Path, libraries: Path) -> None:
