@@ -3,7 +3,7 @@
     python benchmarks/inductor_source.py h100-sxm FOLDER
 
 Each case is compiled in two processes: one has the card, and the other has it hidden. Their generated modules, and the
-configurations of each kernel, go to FOLDER. Paths and the numbers of graphs are left out, and nothing else.
+configurations of each kernel, go to FOLDER. Paths, addresses and the numbers of graphs are left out, and nothing else.
 """
 
 import contextlib
@@ -179,7 +179,7 @@ def generate(name, gpu):
         torch.backends.cuda.enable_cudnn_sdp(False)  # An NVIDIA card may prefer it for attention, and ROCm lacks it.
         CASES[name]()
     text = "\n".join([*modules, *sorted(kernels)])
-    return re.sub(r"(# kernel path|# AOT ID):.*", r"\1", text)
+    return re.sub(r"(?<=# kernel path:).*|(?<=# AOT ID:).*| [0-9a-f]{12}$", "", text, flags=re.MULTILINE)
 
 
 def _in_a_process(name, gpu, folder):

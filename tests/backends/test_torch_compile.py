@@ -141,6 +141,9 @@ def test_a_fallback_to_eager_is_incomplete_and_named(emulate):
         with torch._dynamo.config.patch(recompile_limit=1):
             return doubled(add(random(200))), add(random(100))
 
+    def waiting():
+        return doubled(torch.compile(lambda x: torch.cuda.synchronize() or x + 1, backend="eager")(random(200)))
+
     def without_dynamo():
         graph = torch.fx.symbolic_trace(lambda x: (x + 1,))
         with pytest.raises(rooflab.RooflabError):
@@ -149,6 +152,7 @@ def test_a_fallback_to_eager_is_incomplete_and_named(emulate):
     for script, words in (
         (suppressed, "no backend today"),
         (too_often, "recompile limit"),
+        (waiting, f":{line_of('synchronize() or')} uses"),
         (without_dynamo, "without"),
     ):
         report = emulate(script)
@@ -202,6 +206,18 @@ def test_code_for_the_host_does_not_serve_the_gpu(emulate):
     function(torch.ones(4))
     emulate(lambda: [function(torch.ones(4, device=device)) for device in ("cpu", "cuda", "cpu", "cuda")])
     assert devices == ["cpu", "cpu", "cuda"]
+
+
+def test_a_constant_stays_on_the_gpu_and_a_fused_operator_stays_whole(emulate):
+    def model(x):
+        return F.rms_norm(x, (16,)), torch.tensor(0.5, device="cuda").exp()
+
+    def step():
+        x = random(4, 16)
+        torch.testing.assert_close(compiled(model)(x), model(x))  # It compares their devices too.
+
+    report = emulate(step)
+    assert report.passed and any("aten._fused_rms_norm" in each["operators"] for each in report.launches)
 
 
 def test_the_pattern_matcher_and_attention_choose_the_gpus_operators(command):

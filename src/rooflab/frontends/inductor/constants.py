@@ -75,6 +75,13 @@ def making_constants(patches: Patches, sides: Sides) -> None:
         copied = original(tensor, memo)
         return sides.mark(copied, "gpu", []) if is_on_gpu(tensor) else copied
 
+    def fake(original: Callable[..., Any], mode: Any, func: Any, types: Any, args: Any = (), *rest: Any) -> Any:
+        if func not in mode.lift_fns or not is_on_gpu(args[0]):
+            return original(mode, func, types, args, *rest)
+        with Patches() as inner:
+            inner.set(mode, "may_turn_const", lambda tensor: False)
+            return original(mode, func, types, args, *rest)
+
     def trace(original: Callable[..., Any], mode: Any, func: Any, early: bool, args: tuple, kwargs: dict) -> Any:
         if not any(map(_is_gpu, (*args, *kwargs.values()))):
             return original(mode, func, early, args, kwargs)
@@ -84,6 +91,6 @@ def making_constants(patches: Patches, sides: Sides) -> None:
 
     patches.enter_context(registered("CUDA", {"empty_strided": allocate}))
     patches.set(torch._C, "_set_only_lift_cpu_tensors", nothing)
-    patches.wrap(FakeTensorMode, "may_turn_const", lambda may, mode, each: may(mode, each) and not is_on_gpu(each))
+    patches.wrap(FakeTensorMode, "dispatch", fake)
     patches.wrap(proxy_tensor, "proxy_call", trace)
     patches.wrap(torch.Tensor, "__deepcopy__", copy)

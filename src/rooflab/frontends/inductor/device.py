@@ -6,8 +6,10 @@ from torch._inductor.runtime import triton_helpers
 from torch._subclasses import fake_tensor
 
 from rooflab.frontends.inductor.patches import Patches, nothing
-from rooflab.frontends.torch.attention import choosing_kernels
+from rooflab.frontends.torch.attention import choosing_kernels, registered
 
+# A build of torch that has no GPU kernels for these would take them apart before Inductor sees them.
+_FUSED = ("_fused_rms_norm", "silu_backward", "mish_backward")
 _FROM_TORCH_CUDA = (
     "current_device", "set_device", "synchronize", "get_device_properties", "memory_allocated", "is_bf16_supported",
 )  # fmt: skip
@@ -25,3 +27,5 @@ def install(patches: Patches) -> None:
     patches.set(fake_tensor, "init_gpu_context", nothing)
     patches.set(fake_tensor.FakeTensorMode, "avoid_device_init", True)
     patches.enter_context(choosing_kernels())
+    missing = [name for name in _FUSED if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "CUDA")]
+    patches.enter_context(registered("CUDA", dict.fromkeys(missing, nothing)))  # Only fake tensors get there.

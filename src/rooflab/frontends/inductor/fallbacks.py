@@ -71,9 +71,15 @@ class Fallbacks:
         elif not isinstance(error, exc.Unsupported | exc.UserError):
             self.failed(_named(code), error)
         elif not hasattr(error, "_is_entered"):  # Dynamo cannot trace this code on a card either.
-            self._tell(Entry("compiled region", "named", f"Dynamo leaves {_named(code)} to run eagerly"))
+            self.left_to_eager(code)
 
-    def graph_break(self, name: str) -> None:
-        """Where the card's Dynamo would have gone on."""
-        what = f"the graph is broken at torch.cuda's {name}, so a card may fuse the operators around it differently"
-        self._tell(Entry("compiled region", "named", what))
+    def left_to_eager(self, code: CodeType) -> None:
+        self._tell(Entry("compiled region", "named", f"Dynamo leaves {_named(code)} to run eagerly"))
+
+    def graph_break(self) -> None:
+        """At one of rooflab's stand-ins. A card's Dynamo may go on there, and so generate other kernels."""
+        lines = (
+            f"{display_path(each.filename)}:{each.lineno}" for each in torch._guards.TracingContext.extract_stack()
+        )
+        what = f"{[here(), *lines][-1]} uses a stream, an event or another part of the GPU that cannot be traced here"
+        self._tell(Entry("compiled region", "unchecked", what, "move that call out of the compiled function"))

@@ -21,6 +21,7 @@ from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch._subclasses.meta_utils import MetaTensorDescriber
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import any_torch_dispatch_mode_on_stack
 
 from rooflab.frontends.inductor.constants import is_plain, making_constants
 from rooflab.frontends.inductor.fallbacks import Fallbacks
@@ -29,6 +30,7 @@ from rooflab.frontends.inductor.patches import Patches
 from rooflab.frontends.torch.cuda import COMPILER, DEVICE
 from rooflab.frontends.torch.sides import storage_of
 from rooflab.frontends.torch.tensors import CPU, GpuTensors
+from rooflab.user_code import is_users
 
 _OUR_MODULES = ("rooflab.frontends.", "rooflab.backends.")
 _LEAVE_ALONE = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
@@ -89,6 +91,8 @@ class Tracer:
         if frame.f_globals.get("__name__", "").startswith(_OUR_MODULES):
             return ConvertFrameReturn(frame_exec_strategy=_LEAVE_ALONE)
         with self.compiling():
+            if any_torch_dispatch_mode_on_stack() and is_users(frame):  # Dynamo compiles nothing under such a mode.
+                self._fallbacks.left_to_eager(frame.f_code)
             return original(wrapper, frame, *args, **kwargs)
 
     def _compile(self, original: Callable[..., Any], code: Any, *args: Any, **kwargs: Any) -> Any:
@@ -113,7 +117,7 @@ class Tracer:
         function = getattr(target, "fn", target)
         module = getattr(function, "__module__", None) or ""
         if inspect.isfunction(function) and module.startswith(_OUR_MODULES) and not hasattr(function, "is_traceable"):
-            self._fallbacks.graph_break(function.__qualname__.rpartition("<locals>.")[2])
+            self._fallbacks.graph_break()
             return trace_rules.SkipResult(True, "it stands in for a function of the GPU")
         return original(target, *args, **kwargs)
 
