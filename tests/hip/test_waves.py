@@ -26,6 +26,7 @@ def waves(hipcc, tmp_path_factory):
         ("lock", "race", "total++"),
         ("flag", "race", "value"),
         ("ticket", "race", "parts[wave]"),
+        ("first_ticket", "race", "arrived"),
         ("clamped_rows", "race", "rows[row]"),
     ],
 )
@@ -34,6 +35,12 @@ def test_a_fault_is_found_and_its_twin_passes(waves, gpu, kernel, rule, source):
     assert right.passed, right
     findings = [each for launch in wrong.launches for each in launch["findings"]]
     assert any(each["rule"] == rule and source in each["source"] for each in findings), wrong
+
+
+def test_on_rdna_a_flag_in_lds_needs_fences_for_global_memory(waves):
+    right, wrong = (rooflab.emulate(waves, "flag_for_global_memory", *more, gpu="rx9070xt") for more in ([], ["wrong"]))
+    assert right.passed, right
+    assert any("the writer signals before" in each["message"] for each in wrong.launches[0]["findings"]), wrong
 
 
 @pytest.mark.parametrize(("gpu", "instruction"), [("mi300x", "s_set_gpr_idx_on"), ("rx9070xt", "v_movreld")])

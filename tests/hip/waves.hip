@@ -102,6 +102,28 @@ KERNEL(ticket) {
   out[0] = sum;
 }
 
+KERNEL(first_ticket) {
+  __shared__ int arrived;
+  if (!T) arrived = 0;
+  if (!wrong) __syncthreads();
+  if (T % warpSize == 0 && atomicAdd(&arrived, 1) == 0) out[0] = n;
+}
+
+// Without fences this is wrong only where a block spans two CUs.
+KERNEL(flag_for_global_memory) {
+  __shared__ int ready;
+  if (!T) ready = 0;
+  __syncthreads();
+  if (T == N - 1) {
+    out[1] = n;
+    __hip_atomic_store(&ready, 1, wrong ? __ATOMIC_RELAXED : __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_WORKGROUP);
+  }
+  if (T < 2) {
+    while (!__hip_atomic_load(&ready, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_WORKGROUP)) {}
+    out[2 * T] = out[1];
+  }
+}
+
 // Waves store to the same addresses with different instructions, as where a tile's last row is clamped.
 KERNEL(clamped_rows) {
   __shared__ int rows[2 * N];
@@ -128,7 +150,8 @@ int main(int count, char** arguments) {
 #define CASE(name) {#name, count > 2 ? name<true> : name<false>}
   std::map<std::string, void (*)(int*, int)> kernels{
       CASE(barrier_in_some_waves), CASE(barrier_in_some_lanes), CASE(barrier_in_a_loop), CASE(barrier_on_each_side),
-      CASE(shuffle), CASE(lock), CASE(flag), CASE(ticket), CASE(clamped_rows), CASE(register_array)};
+      CASE(shuffle), CASE(lock), CASE(flag), CASE(ticket), CASE(clamped_rows), CASE(register_array),
+      CASE(first_ticket), CASE(flag_for_global_memory)};
   int *out, result = 0;
   hipMalloc(&out, 2 * N * sizeof(int));
   kernels.at(arguments[1])<<<1, N>>>(out, 300);

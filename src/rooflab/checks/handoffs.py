@@ -7,6 +7,7 @@ that later acquires that address. Each wave has a vector clock: for every wave, 
 import bisect
 import re
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from rooflab.emulator.code import Code, Step
 from rooflab.emulator.dataflow import Dataflow, is_conditional, writes_exec
 from rooflab.emulator.machine import Batch, Machine, Observer, Waves
 from rooflab.emulator.memory import picked
+from rooflab.isa.instructions import Decoded
 
 _EQUALITY = re.compile(r"[sv]_cmp[kx]?_(eq|ne|lg)_[iu]")
 # One lane may make the atomic for its wave. These then give each lane its share of the result.
@@ -94,20 +96,54 @@ def _retrying(dataflow: Dataflow, indices: list[int]) -> set[int]:
     return {index for index in swaps if index in _origins(dataflow, [index], re.compile(r"v_(dual_)?mov"))}
 
 
+def _leads_to(code: Code, starts: Iterable[int], goal: int, stops: Callable[[Decoded], bool]) -> bool:
+    """Whether some path reaches the goal with no instruction on it that `stops`."""
+    seen = set(work := list(starts))
+    for index in work:
+        if not stops(code.instructions[index].decoded):
+            work += (fresh := set(code.kernel.successors(index)) - seen)
+            seen |= fresh
+    return goal in seen
+
+
 class Handoffs(Observer):
     """Its `time` counts accesses. It must see each before the checks that ask it about one."""
 
     def __init__(self, machine: Machine) -> None:
-        self.acquires, self.time = acquires(machine.code), 0
+        self._code, self.acquires = machine.code, acquires(machine.code)
+        self._after_acquires = self._code.flow.reachable(self.acquires, None)
+        self._instructions = [0]  # by time
         # By workgroup and wave: the times at which its clock changed, and the clocks from then on.
         self._times: dict[tuple[int, int], list[int]] = defaultdict(list)
         self._clocks: dict[tuple[int, int], list[np.ndarray]] = defaultdict(list)
 
-    def orders(self, ordinal: int, earlier: tuple[int, int], later: tuple[int, int]) -> bool:
-        """Each access is a wave of that workgroup, and a time."""
+    @property
+    def time(self) -> int:
+        return len(self._instructions) - 1
+
+    def release_between(self, ordinal: int, earlier: tuple[int, int], later: tuple[int, int]) -> int | None:
+        """The instruction that released the one access to the other, if any did. Each is a wave and a time."""
         (first, first_time), (second, second_time) = earlier, later
         changes = bisect.bisect(self._times[ordinal, second], second_time)
-        return bool(changes and self._clocks[ordinal, second][changes - 1][first] >= first_time)
+        known = int(self._clocks[ordinal, second][changes - 1][first]) if changes else 0
+        return self._instructions[known] if known >= first_time else None
+
+    def is_signal(self, one: int, other: int) -> bool:
+        """Whether these two LDS instructions may meet at a flag or a lock. Its first value must still be ordered."""
+        steps = self._code.steps
+        for acquire, partner in ((one, other), (other, one)):
+            is_unlock = steps[partner].decoded.effect == "store" and partner in self._after_acquires
+            if acquire in self.acquires and (is_unlock or steps[acquire].decoded.effect == "load"):
+                return True
+        return False
+
+    def lacks(self, store: int, release: int, load: int | None) -> str | None:
+        """What a store to global memory still needs where a workgroup spans two CUs: a release, or an acquire."""
+        if (key := ("handoff", store, release, load)) not in self._code.memo:
+            is_early = _leads_to(self._code, [store], release, lambda each: ("store", 0) in each.waits)
+            is_stale = load is not None and _leads_to(self._code, self.acquires, load, lambda each: each.invalidates)
+            self._code.memo[key] = "a release" if is_early else "an acquire" if is_stale else None
+        return self._code.memo[key]
 
     def _state(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """The clock of each wave, and the one that has been released to each dword."""
@@ -117,10 +153,10 @@ class Handoffs(Observer):
         return batch.notes[self]
 
     def access(self, waves: Waves, access: Access) -> None:
-        self.time += 1
+        self._instructions.append(access.instruction)
 
     def lds(self, waves: Waves, access: Access) -> None:
-        self.time += 1
+        self._instructions.append(access.instruction)
         is_acquire = access.instruction in self.acquires
         if access.offsets is None or (access.kind == "read" and not is_acquire):
             return

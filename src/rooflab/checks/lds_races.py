@@ -88,15 +88,16 @@ class LdsRaces(Observer):
         """Those of the workgroups in which no lock or flag orders the two. Using the lock itself is no race."""
         if not (handoffs := self._handoffs):
             return groups
-        if not handoffs.acquires.isdisjoint([pattern.instruction, earlier.instruction]):
+        if handoffs.is_signal(pattern.instruction, earlier.instruction):
             return 0
         pairs = itertools.product(earlier.by_wave.items(), pattern.by_wave.items())
         meeting = [(first, second) for (first, its), (second, mine) in pairs if first != second and its & mine]
         times, ordinals = self._history(waves.batch).times[earlier].tolist(), waves.batch.ordinals.tolist()
+        before = handoffs.time - 1  # An acquire does not order itself.
         return sum(
             1 << group
             for group in np.flatnonzero(_as_mask(groups, len(times))).tolist()
-            if not all(handoffs.orders(ordinals[group], (n, times[group]), (m, handoffs.time)) for n, m in meeting)
+            if None in (handoffs.release_between(ordinals[group], (n, times[group]), (m, before)) for n, m in meeting)
         )
 
     def _compare_stores(self, waves: Waves, access: Access, pattern: Pattern, groups: int, history: _History) -> None:

@@ -21,7 +21,7 @@ from rooflab.checks.ordering import WAVE_BITS, WHO, Ordering, Signals, workgroup
 from rooflab.checks.reporter import Reporter
 from rooflab.checks.updates import is_scatter, updated_loads
 from rooflab.checks.uses import writes_reached
-from rooflab.checks.visibility import Visibility
+from rooflab.checks.visibility import Visibility, spans_cus
 from rooflab.emulator.accesses import VERBS, Access
 from rooflab.emulator.code import Block
 from rooflab.emulator.dispatch import GRID_SYNC
@@ -257,11 +257,7 @@ class Races(Observer):
         """Why the access `other` may not take effect before `tag`, or None if it does."""
         first, holds = self._moments[other >> 32], functools.partial(self.ordering.holds, other, tag)
         if not workgroup_of(tag ^ other):
-            if self._is_handed_off(other, tag):
-                return None
-            if other >> 32 >= ordered:
-                return "race between waves"
-            return "race past a barrier" if first.kind == "write" else None
+            return self._cause_within_workgroup(tag, other, is_cached, ordered)
         must_publish = first.kind == "write" and not first.coherent
         if holds(must_publish, fresh if is_cached else None):
             return None
@@ -269,12 +265,19 @@ class Races(Observer):
             return "race between workgroups"
         return "race without an acquire" if holds(must_publish) else "race without a release"
 
-    def _is_handed_off(self, earlier: int, later: int) -> bool:
-        """Whether a lock or a flag in LDS orders these accesses of one workgroup."""
-        if not self._handoffs:
-            return False
-        first, second = ((tag & 31, self._handoff_times[tag >> 32]) for tag in (earlier, later))
-        return self._handoffs.orders(workgroup_of(later), first, second)
+    def _cause_within_workgroup(self, tag: int, other: int, is_cached: bool, ordered: int) -> str | None:
+        """A lock or a flag in LDS may order them in place of a barrier."""
+        first, second = self._moments[other >> 32], self._moments[tag >> 32]
+        if handoffs := self._handoffs:
+            earlier, later = ((each & 31, self._handoff_times[each >> 32]) for each in (other, tag))
+            if (release := handoffs.release_between(workgroup_of(tag), earlier, later)) is not None:
+                if first.kind != "write" or not spans_cus(self.machine.code):
+                    return None
+                lacks = handoffs.lacks(first.instruction, release, second.instruction if is_cached else None)
+                return lacks and f"race without {lacks}"
+        if other >> 32 >= ordered:
+            return "race between waves"
+        return "race past a barrier" if first.kind == "write" else None
 
     def _users(self, moment: _Moment) -> int:
         """The waves, as bits, that use what this instruction reads."""

@@ -14,10 +14,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rooflab.emulator.code import Block, Step
+from rooflab.emulator.code import Block, Code, Step
 from rooflab.emulator.machine import Batch, Waves
 
 _NEVER = 2**31
+
+
+def spans_cus(code: Code) -> bool:
+    """Whether a workgroup's waves may lie on two CUs."""
+    return code.architecture.generation != 9 and code.kernel.descriptor.get("workgroup_processor_mode", 1) == 1
 
 
 class Horizons(NamedTuple):
@@ -44,7 +49,7 @@ class Visibility:
     def __init__(self, batch: Batch) -> None:
         code, self._at_grid_barrier = batch.machine.code, np.zeros(batch.shape[0], bool)
         self._is_cdna, self._has_l2s = code.architecture.generation == 9, code.architecture.family in ("CDNA3", "CDNA4")
-        self._spans_cus = not self._is_cdna and code.kernel.descriptor.get("workgroup_processor_mode", 1) == 1
+        self._spans_cus = spans_cus(code)
         self._by_block: dict[Block, list[Step]] = code.memo.setdefault("synchronising steps", {})
         zeros = np.zeros(batch.shape, np.int64)
         self.horizons = Horizons(*[zeros] * len(Horizons._fields))
