@@ -44,8 +44,11 @@ def test_a_question_with_no_answer_is_refused():
     assert "no answer for: reset" in refused.value.stderr
 
 
-def test_a_library_finds_it_without_clang_and_detect_does_not(monkeypatch):
+@pytest.mark.parametrize("has_cache", [True, False])
+def test_a_library_finds_it_without_clang_and_detect_does_not(monkeypatch, has_cache):
     pytest.importorskip("triton")
+    if not has_cache:
+        monkeypatch.setenv("ROOFLAB_CACHE", __file__)
     monkeypatch.setenv("HIPCXX", "no-such-clang")
     monkeypatch.setattr(home, "_is_installed", lambda: False)
     real, before = detect_machine(ask_torch=False), (os.environ["PATH"], os.environ.get("ROCM_HOME"))

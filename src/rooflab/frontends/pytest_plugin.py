@@ -3,6 +3,8 @@
 The plugin itself is rooflab.suite.plugin. It is loaded when an option asks for it, or when a GPU already stands in.
 """
 
+from __future__ import annotations  # An old pytest, which lacks these types, must be able to load it.
+
 import os
 
 import pytest

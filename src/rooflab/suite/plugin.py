@@ -28,6 +28,7 @@ from rooflab.report.launches import finding_blocks
 from rooflab.suite.judging import without_advice
 from rooflab.suite.summary import Summary
 from rooflab.suite.verdicts import Verdicts
+from rooflab.verdict import Entry
 
 _WHOLE_RUN = "rooflab"
 
@@ -76,6 +77,8 @@ class _WholeRun:
         runs_no_tests = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test", "cacheshow")
         if any(getattr(option, name, None) for name in runs_no_tests) or not session.testscollected:
             return
+        if session.exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+            self._run.add(Entry("result", "unchecked", "pytest stopped before its last test"))
         settings = self.backend.settings
         self._run.launches[:] = [without_advice(launch, settings) for launch in self._run.launches]
         report = inspection("the run", [self._run], settings, settings.strict, settings.ignored, None)

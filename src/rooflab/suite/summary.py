@@ -51,7 +51,7 @@ class Summary:
         for test, (file, line, reason) in self._incomplete.items():
             yield annotation("error", f"Incomplete: {test}", str(config.rootpath / file), line, reason)
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
         lines = [
             f"{each['file']}:{each['line']}: {each['severity']}: {each['rule']} in {each['kernel']} ({tests})"
             for each, tests in self._each_finding()

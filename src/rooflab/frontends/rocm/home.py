@@ -31,9 +31,9 @@ def _is_installed() -> bool:
     return any(os.path.isdir(os.path.join(root, "bin")) and not is_stand_in(root) for root in roots)
 
 
-def rocm_folder(gpu: Gpu, version: str, toolchain: Path | None) -> Path:
-    """It is made once, in the user's cache."""
-    cache = cache_folder().resolve() / "rocm"
+def rocm_folder(gpu: Gpu, version: str, toolchain: Path | None, within: Path | None = None) -> Path:
+    """It is made once, by default in the user's cache."""
+    cache = (within or cache_folder()).resolve() / "rocm"
     root = cache / hashlib.sha256(repr((scripts(gpu, version, cache), toolchain)).encode()).hexdigest()[:16]
     if root.is_dir():
         return root
@@ -78,10 +78,13 @@ def with_rocm(gpu: Gpu) -> Iterator[None]:
         return
     is_installed = _is_installed()
     version = str(torch.version.hip).partition("-")[0]
-    root = rocm_folder(gpu, version, None if is_installed else _toolchain())
-    variables = {"PATH": os.pathsep.join(dict.fromkeys([str(root / "bin"), *os.get_exec_path()]))}
-    variables |= {} if is_installed else dict.fromkeys(_ROOT_VARIABLES, str(root))
     with contextlib.ExitStack() as undo:
+        try:
+            root = rocm_folder(gpu, version, None if is_installed else _toolchain())
+        except OSError:  # The cache is read-only, or takes no links. A run that needs no compiler should not mind.
+            root = rocm_folder(gpu, version, None, Path(undo.enter_context(tempfile.TemporaryDirectory())))
+        variables = {"PATH": os.pathsep.join(dict.fromkeys([str(root / "bin"), *os.get_exec_path()]))}
+        variables |= {} if is_installed else dict.fromkeys(_ROOT_VARIABLES, str(root))
         undo.enter_context(with_variables(variables))
         # torch looks for it as it loads, and only if it was built for a GPU.
         undo.enter_context(mock.patch.object(cpp_extension, "ROCM_HOME", cpp_extension._find_rocm_home()))
