@@ -2,8 +2,8 @@
 
     python benchmarks/card_bugs/score.py [NAME ...]
 
-Each row of bugs.csv has a script of its name, which is right with `--fixed`. README.md says how they were chosen.
-A run of all of them is stored in score.json.
+Each row of bugs.csv has a script or a HIP program of its name, which is right with `--fixed`.
+README.md says how they were chosen. A run of all of them is stored in score.json.
 """
 
 import argparse
@@ -17,7 +17,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-MARK = "# fault"
+MARKS = {".py": "# fault", ".hip": "// fault"}
+LANGUAGES = {".py": "Triton", ".hip": "HIP"}
 CAUGHT, NO_LINE, MISSED = OUTCOMES = "caught with its line", "failed without a line", "missed"
 # These say that the kernel did not run, and nothing about its bug.
 NOT_RUN = {"compile-error", "lds-overflow", "too-many-threads", "launch-refused", "unsupported-instruction"}
@@ -33,8 +34,13 @@ def environment_for(triton):
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
+def reproducer(bug):
+    [path] = (each for suffix in MARKS if (each := HERE / f"{bug['name']}{suffix}").exists())
+    return path
+
+
 def report_on(bug, *arguments):
-    command = [sys.executable, "-m", "rooflab", bug["command"], HERE / f"{bug['name']}.py", "--gpu", bug["gpu"]]
+    command = [sys.executable, "-m", "rooflab", bug["command"], reproducer(bug), "--gpu", bug["gpu"]]
     done = subprocess.run(
         [*command, "--json", "--", *arguments], env=environment_for(bug["triton"]), capture_output=True, text=True
     )
@@ -44,15 +50,18 @@ def report_on(bug, *arguments):
 
 
 def errors_of(report):
-    return [each for launch in report["launches"] for each in launch["findings"] if each["severity"] == "error"]
+    """`nan-source` is only a warning, but it is given only after a failure, and names its line."""
+    findings = (each for launch in report["launches"] for each in launch["findings"])
+    return [each for each in findings if each["severity"] == "error" or each["rule"] == "nan-source"]
 
 
 def is_on_target(bug, error):
     """Any line of the kernel will do for a compiler's bug, since none of them is wrong."""
-    script = HERE / f"{bug['name']}.py"
+    script = reproducer(bug)
     if Path(error["file"]).resolve() != script:
         return False
-    return bug["fault_in"] == "compiler" or MARK in script.read_text("utf-8").splitlines()[error["line"] - 1]
+    line = script.read_text("utf-8").splitlines()[error["line"] - 1]
+    return bug["fault_in"] == "compiler" or MARKS[script.suffix] in line
 
 
 def score(bug):
@@ -67,6 +76,7 @@ def score(bug):
         outcome = NO_LINE if report["outcome"] == "failed" else MISSED
     return {
         "name": bug["name"],
+        "language": LANGUAGES[reproducer(bug).suffix],
         "known": bug["known"] == "yes",
         "triton": report["triton"],
         "outcome": outcome,
@@ -98,11 +108,12 @@ def main():
     totals = {
         "new": totals_of([row for row in rows if not row["known"]]),
         "known": totals_of([row for row in rows if row["known"]]),
+        **{each: totals_of([row for row in rows if row["language"] == each]) for each in LANGUAGES.values()},
         "all": totals_of(rows),
     }
     print()
     for group, counts in totals.items():
-        print(f"{group:5}  " + ", ".join(f"{count} {what}" for what, count in counts.items()))
+        print(f"{group:6}  " + ", ".join(f"{count} {what}" for what, count in counts.items()))
     if not names:
         lines = ",\n".join(json.dumps(row) for row in rows)
         (HERE / "score.json").write_text(f'{{"totals": {json.dumps(totals)}, "rows": [\n{lines}\n]}}\n', "utf-8")
