@@ -57,6 +57,19 @@ def _own_user_folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def hip_compiler(_own_user_folders):
+    from rooflab.errors import RooflabError
+    from rooflab.frontends.hip.toolchain import find_toolchain
+    from rooflab.isa import disassembler
+
+    try:
+        disassembler._llvm()
+        return find_toolchain()
+    except RooflabError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
 def samples():
     """The folder of real captures, which is kept outside the project."""
     folder = os.environ.get("ROOFLAB_SAMPLES")

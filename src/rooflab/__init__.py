@@ -19,6 +19,7 @@ _HOMES = {
     **dict.fromkeys(("book", "lab", "run"), "api.notebooks"),
     **dict.fromkeys(("collect", "compare", "results"), "api.results"),
     "registers": "api.registers",
+    "who_wrote": "api.who_wrote",
     "Architecture": "hardware",
     "Chapter": "api.chapter",
     "Device": "hardware",

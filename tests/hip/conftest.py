@@ -3,18 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from rooflab.errors import RooflabError
-from rooflab.frontends.hip.toolchain import find_toolchain
-from rooflab.isa import disassembler
-
 
 @pytest.fixture(scope="session", autouse=True)
-def tools(_own_user_folders):
-    try:
-        disassembler._llvm()
-        return find_toolchain()
-    except RooflabError as error:
-        pytest.skip(str(error))
+def tools(hip_compiler):
+    return hip_compiler
 
 
 @pytest.fixture(scope="session")

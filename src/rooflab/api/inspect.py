@@ -34,6 +34,7 @@ def inspect(
     `cflags`, or its executable. Of a code object, only the kernels are read. No values are computed.
     `report.assembly(n)` shows launch n by source line.
     """
+    settings = Settings(advises=True)
     return examine(
-        Settings(), subject, args, kwargs, gpu, module, size, dtype, kernel, strict, ignore, baseline, timeout_s, cflags
+        settings, subject, args, kwargs, gpu, module, size, dtype, kernel, strict, ignore, baseline, timeout_s, cflags
     )

@@ -1,9 +1,11 @@
 """What `inspect` and `emulate` share: from their options to a job for a backend, and on to the report."""
 
 import ast
+import contextlib
 import copy
 import functools
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -61,25 +63,37 @@ def examine(
     settings = replace(settings, strict=strict, ignored=frozenset(ignored), baseline=where)
     given = {"size": size, "dtype": dtype, "cflags": None if kind else cflags}
     shape = {name: value for name, value in given.items() if value is not None}
+    with contextlib.ExitStack() as cleanup:
+        if settings.emulate and len(gpus) > 1:
+            samples = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rooflab-")))
+            settings = replace(settings, questions=replace(settings.questions, samples=samples))
+        name, done = _run(subject, kind, (args, kwargs), module, shape, cflags, gpus, settings, timeout_s)
+        return inspection(name, done, settings, strict, ignored, old)
+
+
+def _run(
+    subject: Any, kind: programs.ProgramKind | None, arguments: tuple[tuple, dict[str, Any]], module: str | None,
+    shape: dict[str, Any], cflags: str | Sequence[str] | None, gpus: list[Gpu], settings: Settings,
+    timeout_s: float | None,
+) -> tuple[str, list[Run]]:  # fmt: skip
+    """The subject's name, and what it did."""
+    args, kwargs = arguments
     if callable(subject) and module is None:
         if hasattr(subject, "arg_names"):
             raise RooflabError("give the function that launches the kernel, such as `lambda x: kernel[grid](x)`")
-        name = getattr(subject, "__name__", "the function")
         made = functools.partial(function_job, subject, (args, kwargs | shape), settings, len(gpus) > 1)
-        done = runs.run_here(made, gpus, settings)
-    elif kwargs:
+        return getattr(subject, "__name__", "the function"), runs.run_here(made, gpus, settings)
+    if kwargs:
         raise RooflabError(f"there is no option {next(iter(kwargs))!r}; only a function takes keywords of its own")
-    elif kind:
+    if kind:
         if shape:
             raise RooflabError(f"--{next(iter(shape))} is not for HIP programs; their own arguments go after `--`")
         for each in gpus:
             check_emulated(each)
-        name, done = programs.run(subject, kind, [str(each) for each in args], cflags, gpus, settings, timeout_s)
-    elif cflags is not None:
+        return programs.run(subject, kind, [str(each) for each in args], cflags, gpus, settings, timeout_s)
+    if cflags is not None:
         raise RooflabError("--cflags is for HIP sources")
-    else:
-        name, done = _run_program(subject, [str(each) for each in args], module, shape, gpus, settings, timeout_s)
-    return inspection(name, done, settings, strict, ignored, old)
+    return _run_program(subject, [str(each) for each in args], module, shape, gpus, settings, timeout_s)
 
 
 def _names(names: str | Iterable[str]) -> set[str]:
@@ -139,6 +153,7 @@ def _run_program(
         if arguments:
             raise RooflabError(f"{subject} is a built-in kernel and takes no arguments; use --size and --dtype")
         _inputs(find_workload(str(subject)), shape, settings, "meta")
+        settings = replace(settings, advises=False)  # Its launch options are not the user's to change.
         job = runs.Job(_launch_workload, (str(subject), shape, settings))
         return str(subject), runs.run_here(lambda: job, gpus, settings)
     else:
@@ -147,7 +162,7 @@ def _run_program(
             raise RooflabError(f"{name} is a folder; for its tests, use `-m pytest {name}`")
         if not path.exists() and path.name == name and not path.suffix:
             raise unknown("kernel", name, KERNELS)
-        if _is_candidate(parse(read_source(path), path)) and not arguments:
+        if is_candidate(path) and not arguments:
             job = runs.Job(_launch_workload, (path, shape, settings))
             return name, runs.run_in_child(job, gpus, settings, timeout_s or CANDIDATE_TIMEOUT_S)
         job = runs.Job(runs.run_script, (path, arguments))
@@ -157,10 +172,10 @@ def _run_program(
     return name, runs.run_in_child(job, gpus, settings, timeout_s)
 
 
-def _is_candidate(tree: ast.Module) -> bool:
+def is_candidate(path: Path) -> bool:
     """Told from the source, because a script must not be executed with no backend."""
     names = set()
-    for node in ast.walk(tree):
+    for node in ast.walk(parse(read_source(path), path)):
         if isinstance(node, ast.FunctionDef):
             names.add(node.name)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):

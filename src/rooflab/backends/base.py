@@ -26,6 +26,7 @@ from rooflab.user_code import calling_line
 from rooflab.verdict import Entry
 
 if TYPE_CHECKING:
+    from rooflab.frontends.hip.runtime import Witness
     from rooflab.frontends.torch.tensors import GpuTensors
 
 
@@ -35,6 +36,7 @@ class Settings:
 
     Unless it is `limited`, an emulated launch may take any time. `strict`, `ignored` and `baseline` are the options
     that change a verdict. They are here because pytest's tests get their verdicts in the process that runs them.
+    A dry run that `advises` says how to speed up a slow launch.
     """
 
     emulate: bool = False
@@ -42,6 +44,7 @@ class Settings:
     limited: bool = True
     kernels: frozenset[str] = frozenset()
     probe: Probe | None = None
+    advises: bool = False
     questions: Questions = field(default_factory=Questions)
     matrix_sums: MatrixSums = "auto"
     strict: bool = False
@@ -143,6 +146,10 @@ class Backend(StandIn):
         fault = machine_error(error, folder=f"{triton.knobs.cache.dir} (Triton's cache)")
         return fault or self.examiner.not_compiled(call, error, printed)
 
+    def witness(self) -> "Witness":
+        """What sees the launches of the script's C++ kernels."""
+        raise NotImplementedError
+
     def read_placeholder(self) -> None:
         if (event := Placeholder(calling_line())) not in self._placeholders:
             self._placeholders.add(event)
@@ -162,16 +169,17 @@ class Backend(StandIn):
         from rooflab.frontends.inductor.install import compiling_for
         from rooflab.frontends.threads import in_every_thread
         from rooflab.frontends.torch.cuda import absent_cuda
-        from rooflab.frontends.torch.extensions import running_extensions
+        from rooflab.frontends.torch.extensions import Hosting, running_extensions
         from rooflab.frontends.unraised import noticing_unittest
 
+        hosting = Hosting(self.memory, self.tensors.sides.on_gpu, self.settings.mode, self.keep, self.witness)
         ACTIVE.append(self)
         try:
             with (
                 launching_on(self),
                 compiling_for(self, self.tensors),
-                running_extensions(self),
                 absent_cuda(self.gpu, self.streams, self.read_placeholder, self._start_runtime),
+                running_extensions(self, hosting),
                 self.tensors.installed(),
                 in_every_thread(self, self.tensors.modes),
                 noticing_unittest(self),

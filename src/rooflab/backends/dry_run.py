@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, Any, NamedTuple
 
+from rooflab.backends.advice import advised
 from rooflab.backends.base import Backend, MissingTarget, Settings, is_emulated
 from rooflab.backends.children import with_children
 from rooflab.backends.events import launches_to
@@ -19,6 +20,7 @@ from rooflab.frontends.triton.autotuner import is_skipped_by_tuner
 from rooflab.frontends.triton.call import Call, compiler_output
 from rooflab.frontends.triton.driver import launching_on
 from rooflab.frontends.triton.outputs import Outputs
+from rooflab.frontends.triton.variants import compiled_with
 from rooflab.hardware import Gpu, example_gpu
 from rooflab.isa.places import Place, display_path
 from rooflab.launch import DistinctLaunches, Launch
@@ -194,6 +196,11 @@ class DryRun(Backend):
         self.failures.add(call, launch, error)
         raise error
 
+    def witness(self) -> Any:
+        from rooflab.frontends.torch.unknown_values import Forgetting
+
+        return Forgetting(self.memory, self.known)
+
     def forget_written(self, call: Call, examination: _Examination) -> None:
         from rooflab.frontends.torch.known import is_integer
         from rooflab.frontends.torch.sides import unseen
@@ -252,7 +259,19 @@ class DryRun(Backend):
         if is_emulated(self.gpu):
             with self._holding(call, data, written):
                 launch = self.execute(call, binary, launch)
+                if self.settings.advises and not call.generated:
+                    can_vary = call.kernel is not None and call.autotune is None
+                    launch = advised(launch, functools.partial(self._with_option, call, binary) if can_vary else None)
         return _Examined(launch, written)
+
+    def _with_option(self, call: Call, binary: Any, option: dict[str, Any]) -> Launch | None:
+        try:
+            with tempfile.TemporaryFile() as log, compiler_output(log):
+                other = compiled_with(binary, option)
+        except Exception:
+            return None
+        call = replace(call, options=call.options | option)
+        return self.execute(call, other, self.examiner.read(call, other))
 
     @contextlib.contextmanager
     def _holding(self, call: Call, data: dict[str, Any], written: frozenset[str]) -> Iterator[None]:

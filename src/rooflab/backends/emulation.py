@@ -13,6 +13,8 @@ from rooflab.backends.base import Backend, Settings, is_emulated
 from rooflab.backends.children import with_children
 from rooflab.backends.events import launches_to
 from rooflab.checks.footprint import Footprint
+from rooflab.emulator.machine import Observer
+from rooflab.explain.recording import Recorder
 from rooflab.frontends.stand_in import NotEmulated, Progress, Tell, Tuning, Withdrawn
 from rooflab.frontends.triton.call import Call, compiler_output
 from rooflab.frontends.triton.compiling import is_cached
@@ -23,6 +25,7 @@ from rooflab.process import Copies
 
 if TYPE_CHECKING:
     from rooflab.backends.configurations import ComparedTuning
+    from rooflab.frontends.hip.runtime import Witness
     from rooflab.frontends.torch.values import RealTensors
 
 
@@ -41,6 +44,7 @@ class Emulation(Backend):
         from rooflab.backends.disputes import Disputes
         from rooflab.backends.stream_races import StreamRaces
         from rooflab.backends.unwritten import Unwritten
+        from rooflab.explain.scripts import ScriptInquiry
         from rooflab.frontends.torch.values import RealTensors
 
         check_emulated(gpu)
@@ -48,9 +52,15 @@ class Emulation(Backend):
         self.disputes, self._stream_races = Disputes(self), StreamRaces(self.memory, self.keep)
         self.streams = self._stream_races.streams
         self.unwritten = Unwritten(self, self.disputes)
-        self.tensors = RealTensors(self, self.memory.address, self.unwritten)
+        self.inquiry = ScriptInquiry(settings.questions, gpu.id, self.memory, self.unwritten)
+        self.tensors = RealTensors(self, self.memory.address, self.inquiry.tensors)
         self.timing: ComparedTuning | None = None
         self._compiles_ahead = False
+
+    def witness(self) -> "Witness":
+        from rooflab.explain.programs import ProgramHistories
+
+        return ProgramHistories(self.inquiry, self.unwritten.launched)
 
     def tuning(self, arguments: dict[str, Any], compilations: Sequence[Callable[[], object]], again: bool) -> Tuning:
         from rooflab.backends.configurations import ComparedTuning
@@ -124,11 +134,18 @@ class Emulation(Backend):
             self.failures.launched(call)
             show(0, math.prod(call.grid or ()))
             footprint = Footprint() if self.streams.are_several and not call.is_timing_run else None
-            execute = functools.partial(self.execute, call, binary, launch, show, [footprint] if footprint else [])
-            if self.timing and call.is_timing_run:
+            is_compared = self.timing and call.is_timing_run
+            recorder = None if is_compared else Recorder(self.launches)
+            observers: list[Observer] = [each for each in (footprint, recorder) if each]
+            execute = functools.partial(self.execute, call, binary, launch, show, observers)
+            if self.timing and is_compared:
                 record = self.timing.run(call, binary, launch, execute)
             else:
                 record = self.disputes.launch(call, binary, launch, execute)
+            if record and recorder:
+                recording = self.inquiry.called(call, binary, recorder, record)
+                if self.settings.probe and recording:
+                    self.settings.probe.count_trips(recording)
             if record:
                 self._end(call, record)
                 self._stream_races.queue(call, binary, record, footprint)
@@ -158,6 +175,8 @@ class Emulation(Backend):
             super().settle(error)
             self.disputes.settle(results, arguments)
             self.unwritten.settle(results, arguments)
+            for event in self.inquiry.ended(None if self.expects_failure else error):
+                self.tell(event)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import functools
 import linecache
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,6 +12,8 @@ import numpy as np
 
 from rooflab.emulator.machine import Hooks, Waves
 from rooflab.emulator.registers import AGPR, EXEC, M0, VCC, VGPR
+from rooflab.explain.expectation import executions_of
+from rooflab.explain.recording import Recording
 from rooflab.isa.places import Place
 from rooflab.launch import Launch
 
@@ -29,6 +32,7 @@ class Operand(NamedTuple):
 class Snapshot(NamedTuple):
     """What an instruction read, and what it left. `active` has the lanes that were on."""
 
+    index: int  # type: ignore[assignment]
     text: str
     place: Place
     source: str
@@ -52,16 +56,46 @@ def source_of(launch: Launch, place: Place) -> str:
 
 @dataclass
 class Probe:
-    """Keeps execution number `trip` of each chosen instruction, in the first launch that has any on the line."""
+    """Keeps each execution of the chosen instructions by one wave, in the first launch that has any on the line.
+
+    `trips` is how often the source executes that line in the wave's program, where that is known.
+    """
 
     at: int | str
     only: str
     kernel: str | None
     program: tuple[int, ...]
     wave: int
-    trip: int
     launch: Launch | None = None
+    trips: int | None = None
     executions: list[Snapshot] = field(default_factory=list)
+    _is_counted: bool = False
+
+    def count_trips(self, recording: Recording) -> None:
+        """It is given each launch once that has ended."""
+        if self.executions and not self._is_counted:
+            self._is_counted, places = True, {each.place for each in self.executions}
+            self.trips = executions_of(recording, (*self.program, 0, 0)[:3], places)
+
+    @property
+    def is_restructured(self) -> bool:
+        """Whether some instruction ran more or less often than the source's line, as in an unrolled loop."""
+        return any(count != self.trips for count in Counter(each.index for each in self.executions).values())
+
+    def in_trip(self, trip: int) -> list[Snapshot]:
+        """The compiler unrolls and pipelines loops, so one instruction may serve some iterations and a copy the rest.
+
+        So the executions of each kind of instruction are dealt out in order, in equal shares. Where the number of
+        iterations is unknown, it takes each instruction's execution with this number.
+        """
+        groups = defaultdict(list)
+        for number, each in enumerate(self.executions):
+            groups[each.text.split()[0] if self.trips else each.index].append(number)
+        chosen: list[int] = []
+        for numbers in groups.values():
+            trips = self.trips or len(numbers)
+            chosen += numbers[trip * len(numbers) // trips : -(-(trip + 1) * len(numbers) // trips)]
+        return [self.executions[number] for number in sorted(chosen)]
 
     def on_the_line(self, launch: Launch) -> list[int]:
         places = {each.place for each in launch.instructions} if self.kernel in (None, launch.kernel) else set()
@@ -74,19 +108,17 @@ class Probe:
     def hooks(self, launch: Launch) -> tuple[Hooks, Hooks]:
         """What the emulator is to call before each instruction, and after it."""
         chosen = [index for index in self.on_the_line(launch) if self.only in launch.instructions[index].name]
+        chosen = [index for index in chosen if any(_named(launch.instructions[index].text))]
         if self.launch or not chosen:
             return {}, {}
-        self.launch, executed, started = launch, dict.fromkeys(chosen, 0), dict[int, Snapshot]()
+        self.launch, started = launch, dict[int, Snapshot]()
 
         def before(index: int, waves: Waves) -> None:
-            if (where := self._find(waves)) is None:
-                return
-            executed[index] += 1
-            if executed[index] == self.trip + 1:
+            if (where := self._find(waves)) is not None:
                 _, text, place, *_ = launch.instructions[index]
                 active = np.broadcast_to(True if waves.active is None else waves.active, waves.shape)[where]
                 operands = [Operand(name, False, _read(waves, keys, where)) for name, keys in _named(text)]
-                started[index] = Snapshot(text, place, source_of(launch, place), active, operands)
+                started[index] = Snapshot(index, text, place, source_of(launch, place), active, operands)
 
         def after(index: int, waves: Waves) -> None:
             if (execution := started.pop(index, None)) and (where := self._find(waves)):

@@ -7,21 +7,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from rooflab.backends.advice import advised
 from rooflab.backends.base import Settings
-from rooflab.backends.events import Receiver, Run, Sender, telling
-from rooflab.checks.rules import Fault
+from rooflab.backends.events import Receiver, Run, Sender, launches_to, telling
 from rooflab.emulator.dispatch import Dispatch
 from rooflab.errors import RooflabError
+from rooflab.explain.inquiry import Inquiry
+from rooflab.explain.programs import ProgramHistories
 from rooflab.frontends.hip.launching import most_threads, read_only, record_of
-from rooflab.frontends.hip.runtime import Session
+from rooflab.frontends.hip.runtime import Session, Witness
 from rooflab.frontends.hip.server import Ending, run_program
-from rooflab.frontends.hip.sources import CompileError, SourceFiles, compile_program, shared_variables_of
+from rooflab.frontends.hip.sources import CompileError, SourceFiles, compile_program, not_compiled, shared_variables_of
 from rooflab.frontends.hip.toolchain import Toolchain, find_toolchain
 from rooflab.frontends.stand_in import Event, Progress
 from rooflab.hardware import Gpu
 from rooflab.isa.code_object import CodeObject
-from rooflab.isa.kernel import Kernel
-from rooflab.launch import Launch, Request
 from rooflab.process import Child, Died, send, step
 from rooflab.profiles.labels import short_name
 from rooflab.progress import status_line
@@ -61,7 +61,9 @@ def run_hip(
 def _in_child(
     program: SourceFiles | Path, arguments: Sequence[str], gpu: Gpu, settings: Settings, tools: Toolchain, scratch: Path
 ) -> Iterator[Event]:
-    tell, compiler = Sender(send), tools.name if isinstance(program, SourceFiles) else _UNKNOWN_COMPILER
+    sender = Sender(send)
+    tell = launches_to(lambda launch: sender(advised(launch)), sender) if settings.advises else sender
+    compiler = tools.name if isinstance(program, SourceFiles) else _UNKNOWN_COMPILER
     shared_variables = shared_variables_of(program, gpu.arch, tools, scratch)
     if isinstance(program, SourceFiles):
         step("compiling")
@@ -70,19 +72,17 @@ def _in_child(
             program = compile_program(program, gpu.arch, tools, scratch)
         except CompileError as error:
             print(error.output, end="")
-            tell(_not_compiled(error, gpu, compiler))
+            tell(not_compiled(error, gpu, compiler))
             return
     step("running")
-    session = Session(gpu, tell, compiler, settings.mode, shared_variables=shared_variables)
-    yield from _entries_for(run_program([str(program), *arguments], tools.root / "lib", scratch, session))
-
-
-def _not_compiled(error: CompileError, gpu: Gpu, compiler: str) -> Launch:
-    name = Path(error.place.file).name
-    request = Request(name, *error.place, {}, None, None, error=str(error), compiler=compiler)
-    launch = Launch(Kernel(name=name, arch=gpu.arch, place=error.place), gpu.id, request=request)
-    fix = "change that line, or the options in --cflags; the compiler's whole output is above"
-    return launch.with_fault(Fault("compile-error", None, str(error), f"the program cannot run on {gpu.arch}", fix))
+    histories = ProgramHistories(Inquiry(settings.questions, gpu.id))
+    session = Session(
+        gpu, tell, compiler, settings.mode, histories if settings.emulate else Witness(), shared_variables
+    )
+    entries = list(_entries_for(run_program([str(program), *arguments], tools.root / "lib", scratch, session)))
+    yield from entries
+    for event in histories.settle(has_failed=any(each.status == "failed" for each in entries)):
+        tell(event)
 
 
 def _entries_for(ending: Ending) -> Iterator[Entry]:

@@ -65,11 +65,24 @@ def _run(job: Job, gpu: Gpu, settings: Settings, tell: Tell, copies: Copies) -> 
     return result
 
 
+def _with_the_same_random_numbers(runs: Sequence[Run]) -> Iterator[Run]:
+    """So that the GPUs' results can be compared, also where the job draws its own inputs."""
+    import numpy as np
+    import torch
+
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    for run in runs:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+        yield run
+
+
 def run_here(job_for: Callable[[], Job], gpus: Sequence[Gpu], settings: Settings) -> list[Run]:
     """Call a new job for each GPU in this process."""
     runs = [Run(gpu) for gpu in gpus]
     with status_line() as show, Copies() as copies:
-        for run in runs:
+        for run in _with_the_same_random_numbers(runs):
             run.result = _run(job_for(), run.gpu, settings, telling(run, show), copies)
     return runs
 

@@ -20,6 +20,7 @@ from rooflab.checks.register_marks import FILLS
 from rooflab.checks.rules import Fault
 from rooflab.checks.uninitialized import fault_of
 from rooflab.emulator.marks import COMPUTED, UNREAD, Origin
+from rooflab.frontends.hip.front_end import HipFrontEnd
 from rooflab.frontends.torch.marked_views import MarkedView, element_bytes
 from rooflab.frontends.torch.pools import HAS_POOLS, POOL_BYTES, repeated
 from rooflab.frontends.torch.sides import each_tensor, storage_of, tensors_in, unseen, written_by
@@ -41,6 +42,8 @@ _COPYING = re.compile(
     r"|(_unsafe_)?index|index_(select|copy_?|fill_?)|_?index_put(_impl)?_?|masked_(fill|scatter|select)_?|scatter_?"
     r"|(slice|select)_(scatter|backward)|.*_copy)"
 )
+# rooflab's modules, but for those that stand between the script and torch.
+_NO_WATCHER = re.compile(r"rooflab\.(?!frontends|explain|backends\.(unwritten|disputes))")
 
 
 def _script_line() -> Place | None:
@@ -50,7 +53,7 @@ def _script_line() -> Place | None:
             return Place(frame.f_code.co_filename, line)
         if frame.f_code.co_name == "__torch_function__":
             continue
-        if re.match(r"rooflab\.(?!frontends|backends\.(unwritten|disputes))", frame.f_globals.get("__name__", "")):
+        if _NO_WATCHER.match(frame.f_globals.get("__name__", "")):
             break
     return None
 
@@ -129,8 +132,9 @@ class Unwritten(Watcher):
             return
         self._reported.add(key)
         use += f" at {display_path(line.file)}:{line.line}" if line and line != origin.place else ""
-        fault = fault_of(origin, use, FIXES)
-        if launch := self._launches.get(origin.kernel) or self._launches.get(None):
+        launch = self._launches.get(origin.kernel) or self._launches.get(None)
+        fault = fault_of(origin, use, HipFrontEnd.fixes | (FIXES if not launch or launch.triton else {}))
+        if launch:
             self._backend.keep(replace(launch, calls=0).with_fault(fault))
         else:
             self._before_any_launch.append(fault)

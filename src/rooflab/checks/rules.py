@@ -26,7 +26,9 @@ RULES = {
     "deadlock": ("error", "{family}.md#execution-model"),
     "device-assert": ("error", "porting.md#the-numbers-are-wrong"),
     "configs-disagree": ("error", "porting.md#the-numbers-are-wrong"),
+    "miscompile": ("error", "porting.md#the-numbers-are-wrong"),
     "unsupported-instruction": ("error", "playbook.md#without-the-card"),
+    "nan-source": ("warning", "porting.md#the-numbers-are-wrong"),
     "regression": ("warning", "playbook.md#without-the-card"),
     "tuning-side-effect": ("warning", "porting.md#the-numbers-are-wrong"),
     "outside-view": ("warning", "porting.md#the-numbers-are-wrong"),
@@ -40,9 +42,15 @@ RULES = {
     "narrow-loads": ("warning", "{family}.md#global-loads"),
     "uncoalesced": ("warning", "{family}.md#global-loads"),
     "bank-conflicts": ("warning", "{family}.md#lds-and-bank-conflicts"),
+    "slow-launch": ("note", "workloads.md#tell-them-apart"),
     "occupancy": ("note", "{family}.md#registers-and-occupancy"),
     "small-grid": ("note", "workloads.md#latency-bound"),
 }
+# These say nothing of whether a kernel is right.
+ABOUT_SPEED = (
+    "fp32-dot", "no-matrix-core", "fp8-flavour", "spills", "atomic-loop", "atomic-fences", "narrow-loads",
+    "uncoalesced", "bank-conflicts", "slow-launch", "occupancy", "small-grid",
+)  # fmt: skip
 # A card does not start a launch that breaks one of these.
 REFUSALS = ("compile-error", "lds-overflow", "too-many-threads", "grid-too-large", "launch-refused")
 # Nor can a comment accept these, since the launch does not reach its end.

@@ -101,10 +101,18 @@ def emulate_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="add within matrix instructions as the card does, or fast (default: exact in small launches)",
     )
+    parser.add_argument(
+        "--who-wrote",
+        action="append",
+        default=[],
+        metavar="NAME[INDEX]",
+        help="say which line and lane last stored this element of a kernel's parameter; can be repeated",
+    )
 
 
 def emulate_command(args: argparse.Namespace) -> Report:
-    return _command(emulate, args, all_configs=args.all_configs, no_limit=args.no_limit, matrix_sums=args.matrix_sums)
+    own = {name: getattr(args, name) for name in ("all_configs", "no_limit", "matrix_sums", "who_wrote")}
+    return _command(emulate, args, **own)
 
 
 def toolchain_arguments(parser: argparse.ArgumentParser) -> None:

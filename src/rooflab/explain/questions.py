@@ -11,11 +11,13 @@ from rooflab.errors import RooflabError
 class Questions:
     """`who_wrote` has the name of a kernel's parameter and an index, for each element that the user has asked about.
 
-    `samples` is the folder in which runs on several GPUs leave their results.
+    `samples` is the folder in which runs on several GPUs leave their results. A run that `spoils` changes all that its
+    launches store, to learn whether the code's own check notices. It explains nothing.
     """
 
     who_wrote: tuple[tuple[str, tuple[int, ...]], ...] = ()
     samples: Path | None = None
+    spoils: bool = False
 
 
 def element_named(text: str) -> tuple[str, tuple[int, ...]]:

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from rooflab.errors import RooflabError
@@ -46,9 +46,9 @@ class _Overridden:
         return kernel[grid](*args, **{name: value for name, value in kwargs.items() if name not in config})
 
 
-def _tiles(names: Mapping[str, Any], tree: ast.AST) -> list[Config]:
+def _tiles(names: Mapping[str, Any], kernels: Collection[Any]) -> list[Config]:
     """What the file offers: every combination of its `TILES`, or else the tiles of its autotuner."""
-    kernels, offered = launched_kernels(names, tree).values(), names.get("TILES")
+    offered = names.get("TILES")
     if offered is None:
         tiles = [config.kwargs for kernel in kernels for config in getattr(kernel, "configs", ())]
         return [tile for at, tile in enumerate(tiles) if tile not in tiles[:at]] or [{}]
@@ -63,11 +63,15 @@ def _tiles(names: Mapping[str, Any], tree: ast.AST) -> list[Config]:
 
 
 def search_space(names: Mapping[str, Any], tree: ast.AST, target: Target) -> list[Config]:
-    """The file's tiles, crossed with the launch options that can matter to it on `target`."""
-    if not launched_kernels(names, tree):
+    """For a candidate, whose globals are `names`."""
+    if not (kernels := launched_kernels(names, tree)):
         raise RooflabError("tune found no `kernel[grid](...)` launch of a Triton kernel at the top level of the file")
     called = {ast.unparse(node.func).rpartition(".")[2] for node in ast.walk(tree) if isinstance(node, ast.Call)}
-    has_dot = not called.isdisjoint(("dot", "dot_scaled"))
+    return configurations(names, kernels.values(), not called.isdisjoint(("dot", "dot_scaled")), target)
+
+
+def configurations(names: Mapping[str, Any], kernels: Collection[Any], has_dot: bool, target: Target) -> list[Config]:
+    """The tiles of a file's kernels, crossed with the launch options that can matter to them on `target`."""
     # Stages pipeline the loads that feed a dot, and nothing else.
     stages = ((1, 2) if target.is_amd else (2, 3, 4)) if has_dot else (1,)
     choices = {"num_warps": (2, 4, 8) if has_dot else (1, 2, 4, 8, 16), "num_stages": stages}
@@ -76,7 +80,7 @@ def search_space(names: Mapping[str, Any], tree: ast.AST, target: Target) -> lis
         choices["waves_per_eu"] = (0, 2) if target.architecture.is_cdna else (0, 12, 16)
     if has_dot and target.architecture.is_cdna:
         choices["matrix_instr_nonkdim"] = (16, 32)
-    configs = [options | tile for tile in _tiles(names, tree) for options in combinations(**choices)]
+    configs = [options | tile for tile in _tiles(names, kernels) for options in combinations(**choices)]
     if len(configs) > MOST_CONFIGS:
         raise RooflabError(
             f"that makes {len(configs):,} configurations, and the limit is {MOST_CONFIGS:,}; offer fewer"

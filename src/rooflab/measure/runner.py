@@ -33,7 +33,7 @@ class Launching(NamedTuple):
 
 def require_device(command: str, index: int | None) -> Device:
     if (device := usable_device(index)) is None:
-        raise RooflabError(f"{command} needs a GPU, and torch sees none; `verify` and `tune --gpu ID` work without one")
+        raise RooflabError(f"{command} needs a GPU, and torch sees none; `verify`, `tune` and `trial` take --gpu ID")
     return device
 
 

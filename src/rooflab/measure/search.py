@@ -22,7 +22,7 @@ from rooflab.measure.own_operation import OwnOperation, against_first, outputs_o
 from rooflab.measure.runner import Card, Runner, running_on
 from rooflab.measure.stages import STAGES, Stage, first_fault, load_small, run_stages
 from rooflab.process import NO_GPU, TIMEOUT_S, Died, in_children, step, usable_cores
-from rooflab.progress import progress
+from rooflab.progress import progress, status_line
 from rooflab.store.row import Row
 from rooflab.store.tunings import ignoring_tunings
 
@@ -85,7 +85,9 @@ def screen(
     processes = min(usable_cores(), -(-len(configs) // 3))
     progress(f"compiling {len(configs)} configurations in {processes} process{'es' * (processes > 1)}")
     jobs = [functools.partial(_compile, subject, shape, dtype, gpu, config) for config in configs]
-    for row, outcome in zip(rows, in_children(jobs, processes, timeout_s, NO_GPU), strict=True):
+    with status_line() as show:
+        outcomes = in_children(jobs, processes, timeout_s, NO_GPU, lambda done: show(f"{done} of {len(jobs)} compiled"))
+    for row, outcome in zip(rows, outcomes, strict=True):
         if isinstance(outcome, MachineError):
             raise outcome
         if isinstance(outcome, list):

@@ -226,11 +226,14 @@ def load_small(subject: Subject) -> tuple[Workload, list[str]]:
         ) from None
 
 
-def stages_of(subject: Subject, dtype: str | None, card: Card) -> Iterator[Stage | str]:
+def stages_of(
+    subject: Subject, dtype: str | None, card: Card, adapt: Callable[[Workload], Workload] = lambda each: each
+) -> Iterator[Stage | str]:
     """Load `subject` here and run its stages; then any note on what they mean, and any stage that has changed."""
     stages = []
     with running_on(card) as runner:
-        workload, notes = load_small(subject)
+        loaded, notes = load_small(subject)
+        workload = adapt(loaded)
         for stage in run_stages(workload, dtype, runner):
             stages.append(stage)
             yield stage
@@ -242,7 +245,7 @@ def stages_of(subject: Subject, dtype: str | None, card: Card) -> Iterator[Stage
     if runner.backend.launches:
         yield "Emulated: Triton's machine code for the card ran on the CPU under the sanitizer."
         if subject.source:
-            load = subject.load if notes else lambda: workload
+            load = subject.load if notes else lambda: loaded
             yield from _at_full_size(load, dtype, runner.backend.gpu, stages[1], runner.kernels)
     elif "triton.jit" in (subject.source or ""):
         yield replace(stages[0], status="not run", detail="the file has a Triton kernel, and no case launched one")

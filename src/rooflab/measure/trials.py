@@ -57,7 +57,7 @@ def _decide(contest: Contest, best: Workload | None) -> Row:
     return figures | {"verdict": "keep" if said in (None, "faster") and not new.problem else "revert", "reason": reason}
 
 
-def _load_kept(subject: Subject) -> Workload:
+def load_kept(subject: Subject) -> Workload:
     try:
         return subject.load()
     except Broken as error:
@@ -77,6 +77,25 @@ def _local_imports(file: str, known: Container[str]) -> dict[str, str | None]:
     return hashes
 
 
+def check_same(settings: Row, first: Entry | None) -> None:
+    for name, value in settings.items():
+        if first and (was := getattr(first, name)) != value:
+            raise RooflabError(f"this log's trials have the {name} {was}, not {value}; start anew with --log DIR")
+
+
+def settings_of(
+    workload: Workload, first: Entry | None, size: str | Shape | None, dtype: str | None, gpu: str
+) -> tuple[Row, Shape]:
+    """What a candidate's trial is timed at, which must be what the `first` that was kept was."""
+    dtype = dtype_name(workload, dtype or (first.dtype if first and len(workload.dtypes) > 1 else None))
+    shapes = resolve_sizes(workload, [size or (first and first.size) or "large"])
+    if len(shapes) != 1:
+        raise RooflabError("a trial is timed at one size; name it with --size")
+    [(label, shape)] = shapes.items()
+    check_same(settings := {"kernel": workload.name, "size": label, "dtype": dtype, "gpu": gpu}, first)
+    return settings, shape
+
+
 def run_trial(
     subject: Subject, kept: Sequence[Subject], first: Entry | None, size: str | Shape | None, dtype: str | None,
     device: Device,
@@ -85,16 +104,9 @@ def run_trial(
     with running_on(device) as runner:
         known = set(sys.modules)
         loaded = subject.load()
-        workload = against_first(loaded, lambda: _load_kept(kept[0]) if kept else loaded)
-        dtype = dtype_name(workload, dtype or (first.dtype if first and len(workload.dtypes) > 1 else None))
-        shapes = resolve_sizes(workload, [size or (first and first.size) or "large"])
-        if len(shapes) != 1:
-            raise RooflabError("a trial is timed at one size; name it with --size")
-        [(label, shape)] = shapes.items()
-        settings = {"kernel": workload.name, "size": label, "dtype": dtype, "gpu": device.label}
-        for name, value in settings.items():
-            if first and (was := getattr(first, name)) != value:
-                raise RooflabError(f"this log's trials have the {name} {was}, not {value}; start anew with --log DIR")
+        workload = against_first(loaded, lambda: load_kept(kept[0]) if kept else loaded)
+        settings, shape = settings_of(workload, first, size, dtype, device.label)
+        dtype = settings["dtype"]
         stages = []
         for stage in run_stages(workload, dtype, runner):
             stages.append(stage)
@@ -103,7 +115,7 @@ def run_trial(
             return
         imports = _local_imports(subject.name, known)
         subject.forget_shapes()
-        outcome = _decide(Contest(workload, shape, dtype, device, runner), _load_kept(kept[-1]) if kept else None)
+        outcome = _decide(Contest(workload, shape, dtype, device, runner), load_kept(kept[-1]) if kept else None)
     if is_unchecked(loaded):
         against = "checked against the first version" if kept else "later versions are checked against this one"
         outcome["reason"] += f"; there is no reference, so {against}"

@@ -197,9 +197,16 @@ def usable_cores() -> int:
 
 
 def in_children(
-    jobs: Sequence[Job], processes: int, timeout_s: float = TIMEOUT_S, variables: Mapping[str, str] | None = None
+    jobs: Sequence[Job],
+    processes: int,
+    timeout_s: float = TIMEOUT_S,
+    variables: Mapping[str, str] | None = None,
+    on_done: Callable[[int], None] = lambda count: None,
 ) -> list[list[Any] | Exception]:
-    """For each job, what it yielded or why it did not finish. A process that dies is replaced."""
+    """For each job, what it yielded or why it did not finish. A process that dies is replaced.
+
+    `on_done` is told how many have ended, after each.
+    """
     waiting, children = deque(enumerate(jobs)), list[Child]()
     outcomes: dict[int, list[Any] | Exception] = {}
 
@@ -220,6 +227,7 @@ def in_children(
                 outcomes[number] = error
                 child.stop()  # Even if it only raised: its GPU context may be spoilt.
                 child = None
+            on_done(len(outcomes))
             step("waiting for child processes")
         if child:
             child.stop()

@@ -16,7 +16,7 @@ from rooflab.verdict import Entry
 
 BASELINE_LIMIT_MIB = 64
 # Retuning a kernel moves these about without making them news. Whether they got worse is told by the figures.
-_OF_THE_TUNING = ("spills", "occupancy", "small-grid")
+_OF_THE_TUNING = ("spills", "slow-launch", "occupancy", "small-grid")
 _OF_THE_CONFIG = ("lds-overflow", "too-many-threads", "grid-too-large")
 _MAY_BE_KNOWN = ("launch", "compiled region", "operator", "guess")
 _FIGURES = {"more spills": "spills", "narrower loads": "load_bits"}
@@ -75,6 +75,7 @@ class Baseline:
     launches: Sequence[Mapping[str, Any]]
     stopped: str | None
     account: Sequence[Mapping[str, str]] = ()
+    time_model: object = None
 
     @classmethod
     def read(cls, path: PathLike) -> "Baseline":
@@ -85,7 +86,7 @@ class Baseline:
         except RooflabError as error:
             fix = "make one with `rooflab inspect ... --json > FILE`"
             raise RooflabError(f"{path} is not a baseline ({error}); {fix}") from None
-        return cls(old["launches"], old["stopped"], old.get("account", ()))
+        return cls(old["launches"], old["stopped"], old.get("account", ()), old.get("time_model"))
 
     def judge(
         self,

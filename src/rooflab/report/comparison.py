@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rooflab.report.slowdowns import change_tables
 from rooflab.report.table import Table, format_value
 from rooflab.store import Row
 from rooflab.store.compare import VERDICTS
@@ -57,7 +58,7 @@ def _code_table(rows: list[Row]) -> Table:
 
 def comparison_tables(data: Mapping[str, Any], tolerance_pct: float) -> list[Table]:
     title = "Environment and parameters" if data["environment"] else "The environments and parameters are the same."
-    tables = [Table(data["environment"], title=title)]
+    tables = [*change_tables(data.get("predicted", [])), Table(data["environment"], title=title)]
     if timings := data.get("timings"):
         columns = {name: name for name in _PLACE} | {
             "old_us": "old µs",

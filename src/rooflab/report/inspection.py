@@ -1,20 +1,25 @@
 """The report of `inspect` and `emulate`: the account of a run, and the tables in their order."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rooflab.backends.account import idle_kernels, launch_entries
 from rooflab.backends.base import Settings, is_emulated
 from rooflab.backends.events import Run, is_stop
+from rooflab.checks.rules import ABOUT_SPEED
 from rooflab.errors import RooflabError, unknown
+from rooflab.explain.failures import explanation
+from rooflab.explain.parting import first_parting
 from rooflab.isa.places import display_path
 from rooflab.launch import Launch
+from rooflab.predict.constants import MODEL_VERSION
 from rooflab.report.baseline import Baseline
 from rooflab.report.launches import Listing, finding_blocks, launch_tables, listing
 from rooflab.report.ranking import config_blocks, rank, ranking_tables
+from rooflab.report.slowdowns import change_tables, predicted_changes
 from rooflab.report.table import Report
-from rooflab.report.verdict_text import verdict_table
+from rooflab.report.verdict_text import explanation_tables, verdict_table
 from rooflab.verdict import Entry, decide
 
 _UNREACHED = "only the launches that it really reaches are seen"
@@ -69,6 +74,10 @@ def _entries_of(name: str, run: Run, settings: Settings) -> Iterator[Entry]:
         yield Entry("result", "unchecked", "no machine code ran", "launch a kernel that compiles, on inputs with work")
 
 
+def _only_for(entry: Entry, gpus: str) -> str:
+    return f"{gpus}: {entry.text}" if entry.kind == "explanation" else f"{entry.text} (for {gpus})"
+
+
 def _account(name: str, runs: Sequence[Run], settings: Settings) -> list[Entry]:
     """The entries of all the runs, each once. One that only some of the GPUs have names them."""
     gpus: dict[Entry, list[str]] = {}
@@ -76,9 +85,7 @@ def _account(name: str, runs: Sequence[Run], settings: Settings) -> list[Entry]:
         for entry in dict.fromkeys(_entries_of(name, run, settings)):
             gpus.setdefault(entry, []).append(run.gpu.id)
     return [
-        entry
-        if len(ids) == len(runs) or not entry.text
-        else replace(entry, text=f"{entry.text} (for {', '.join(ids)})")
+        entry if len(ids) == len(runs) or not entry.text else replace(entry, text=_only_for(entry, ", ".join(ids)))
         for entry, ids in gpus.items()
     ]
 
@@ -98,6 +105,34 @@ def _name_tests(records: Sequence[dict[str, Any]], launches: Sequence[Launch], r
         for shown, finding in zip(record["findings"], launch.findings, strict=True):
             if tests := by_gpu[launch.gpu].tests_with(launch, finding):
                 shown["tests"] = tests
+
+
+def _slowdowns(predicted: Iterable[Mapping[str, Any]], ignored: Collection[str]) -> Iterator[Entry]:
+    for row in (each for each in predicted if each["verdict"] == "slower"):
+        times = f"{row['new_us']:.3g} µs against {row['old_us']:.3g} on the {row['gpu']}"
+        what = f"{row['kernel']} is predicted to be {1 / row['speedup']:.2f}x slower than in the baseline: {times}"
+        yield Entry("baseline", "named" if "regression" in ignored else "failed", what, rule="regression")
+
+
+def _answers(runs: Sequence[Run], settings: Settings) -> Iterator[Entry]:
+    """Where the GPUs part after a failure, and each question about an element that no run could answer."""
+    failed = [run for run in runs if any(each.status == "failed" for each in run.entries)]
+    if failed and settings.questions.samples:
+        for other in (run for run in runs if run is not failed[0]):
+            if text := first_parting(settings.questions.samples, failed[0].gpu.id, other.gpu.id):
+                yield explanation(text)
+    answered = {each.rule for run in runs for each in run.entries if each.kind == "explanation"}
+    for name, index in settings.questions.who_wrote:
+        if (element := f"{name}[{', '.join(map(str, index))}]") not in answered:
+            yield explanation(f"No launch that ran to its end had a parameter with the element `{element}`.")
+
+
+def _causes(records: Sequence[dict[str, Any]], strict: bool) -> list[dict[str, Any]]:
+    """The records as a failed emulation shows them: without advice on speed, unless that is why it failed."""
+    return [
+        record | {"findings": [each for each in record["findings"] if strict or each["rule"] not in ABOUT_SPEED]}
+        for record in records
+    ]
 
 
 def inspection(
@@ -125,19 +160,30 @@ def inspection(
     for kernel in vanished:
         what = f"the baseline has {kernel}, which is no longer launched"
         account.append(Entry("baseline", "unchecked", what, "record the baseline again if that is meant"))
+    predicted = predicted_changes(old.launches, records, old.time_model) if old and not settings.emulate else []
+    account += _slowdowns(predicted or (), ignored)
+    account += _answers(runs, settings)
     outcome = decide(account)
 
     reads = list(dict.fromkeys(f"{display_path(file)}:{line}" for run in runs for file, line in run.placeholders))
+    has_failed = settings.emulate and outcome == "failed"
+    shown = _causes(records, strict) if has_failed else records
+    findings = [finding for record in shown for finding in record["findings"]]
     verdict = verdict_table(outcome, account, runs, settings, findings, reads, has_baseline=old is not None)
     ranked, every = rank(records, {run.gpu.id: run.operators for run in runs}), bool(settings.kernels)
-    blocks = [*config_blocks(ranked), finding_blocks(records, ranked.calls, every)]
-    tables = [*ranking_tables(ranked), *launch_tables(records, ranked, every), *(each for each in blocks if each.rows)]
+    blocks = [each for each in (*config_blocks(ranked), finding_blocks(shown, ranked.calls, every)) if each.rows]
+    explanations = [each.text for each in account if each.kind == "explanation"]
+    causes = [*blocks, *explanation_tables(explanations)]
+    figures = [*ranking_tables(ranked), *launch_tables(records, ranked, every)]
+    tables = [*change_tables(predicted), *([*causes, *figures] if has_failed else [*figures, *causes])]
     data = {
         "passed": outcome == "passed",
         "triton": launches[0].triton if launches else None,
+        "time_model": MODEL_VERSION,
         "stopped": stopped,
         "placeholders": reads,
         "notes": verdict.notes,
+        "explanations": explanations,
         "account": [each.as_dict() for each in account if each.status != "checked"],
         "kernels": ranked.kernels,
         "operators": ranked.operators,

@@ -242,4 +242,7 @@ def listing(launch: Launch, only: str = "") -> Listing:
         for place, instructions in itertools.groupby(chosen, place_of)
     ]
     what = "does not compile" if launch.error else f"compiled by {launch.request.made_by}"
+    if only and not rows and not launch.error:
+        matrix = ", ".join(launch.matrix_instructions) or "none"
+        what += f". No instruction has {only!r} in its name; its matrix instructions are: {matrix}"
     return Listing(rows, title=f"{launch.kernel} for {launch.gpu} ({launch.arch}), {what}")

@@ -9,8 +9,8 @@ from rooflab.store.trials import Entry
 def plot_trials(name: str, entries: Sequence[Entry]) -> Plot:
     """Each trial's time and the best so far. At least one must have been kept."""
     kept = [entry for entry in entries if entry.verdict == "keep"]
-    best = kept[-1]
-    fig, ax = figure(f"{name}: {best.size} in {best.dtype} on {best.gpu}", "trial", "time (µs)")
+    best, is_modelled = kept[-1], kept[-1].evidence == "modelled"
+    fig, ax = figure(f"{name}: {best.problem} on {best.gpu}", "trial", f"{'predicted ' * is_modelled}time (µs)")
     numbers, times = [entry.trial for entry in kept], [entry.time_us for entry in kept]
     ax.step([*numbers, entries[-1].trial], [*times, best.time_us], where="post", color=COLOURS[0], label="best so far")
     ax.plot(numbers, times, "o", color=COLOURS[0], markersize=8, label="kept")
@@ -25,4 +25,4 @@ def plot_trials(name: str, entries: Sequence[Entry]) -> Plot:
     ax.set_ylim(0, 1.15 * max(entry.time_us or 0 for entry in entries))
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     legend(fig, ax)
-    return finish(fig, evidence=["measured", "modelled"] if best.pct_roof else "measured")
+    return finish(fig, evidence=["measured", "modelled"] if best.pct_roof and not is_modelled else best.evidence)

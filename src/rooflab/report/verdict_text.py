@@ -14,7 +14,8 @@ from rooflab.launch import Launch
 from rooflab.report.table import Table
 from rooflab.verdict import Entry, Outcome
 
-_LISTED, _MOST_LINES = 5, 10
+_LISTED, _MOST_LINES, _MOST_EXPLANATIONS = 5, 10, 24
+_SHOWN_ELSEWHERE = ("finding", "kernel left out", "explanation")
 _TESTS = {
     "test": "passed", "test without a launch": "passed without a launch", "skipped test": "skipped",
     "expected failure": "failed as expected",
@@ -94,6 +95,12 @@ def _scope(account: Sequence[Entry], runs: Sequence[Run], settings: Settings, re
         yield f"--kernel left out {_some(sorted(others))}{', except for any error' * settings.emulate}."
 
 
+def explanation_tables(explanations: Sequence[str]) -> Iterator[Table]:
+    if explanations:
+        more = len(explanations) - _MOST_EXPLANATIONS
+        yield Table([], notes=[*explanations[:_MOST_EXPLANATIONS], *[f"And {more:,} more: see --json."] * (more > 0)])
+
+
 def verdict_table(
     outcome: Outcome,
     account: Sequence[Entry],
@@ -110,7 +117,7 @@ def verdict_table(
     basis = "; ".join([f"in {_counted(len(launches), 'launch')}", *_basis(account, launches, settings)])
 
     # The findings have blocks of their own, and tests that did not fail are only counted.
-    told = [each for each in account if each.kind not in ("finding", "kernel left out") and each.status != "checked"]
+    told = [each for each in account if each.kind not in _SHOWN_ELSEWHERE and each.status != "checked"]
     told = [each for each in told if each.kind == "test" or each.kind not in _TESTS]
     stops = [each for each in told if is_stop(each)]
     unchecked = [each for each in told if each.status == "unchecked" and not is_stop(each)]

@@ -110,3 +110,44 @@ def pair_launches(old: Sequence[Figures], new: Sequence[Figures]) -> Iterator[tu
         key = launch["arch"], launch["kernel"]
         yield _counterpart(launch, before.get(key, []), after[key]), launch
     yield from ((launches[0], None) for key, launches in before.items() if key not in after)
+
+
+def _best_times(launches: Sequence[Figures]) -> list[tuple[Figures, list[float]]]:
+    """For each kernel, GPU and set of arguments: a launch, and the time of each call's fastest configuration."""
+    problems: dict[str, tuple[Figures, dict[object, float]]] = {}
+    for launch in launches:
+        findings = launch.get("findings", ())
+        if isinstance(time := launch.get("predicted_us"), int | float) and time > 0:
+            if any(each.get("severity") == "error" for each in findings):
+                continue
+            key = repr([launch.get(name) for name in ("kernel", "gpu", "arguments")])
+            calls = problems.setdefault(key, (launch, {}))[1]
+            call = "tuned" if launch.get("autotune") else repr((launch["config"], launch.get("grid")))
+            calls[call] = min(time, calls.get(call, time))
+    return [(launch, sorted(calls.values())) for launch, calls in problems.values()]
+
+
+def _is_same_problem(old: Figures, new: Figures) -> bool:
+    """An edit may add or drop arguments. Those that both have must be equal."""
+    before, after = (each.get("arguments") or {} for each in (old, new))
+    is_same_kernel = (old["kernel"], old.get("gpu")) == (new["kernel"], new.get("gpu"))
+    shared = before.keys() & after.keys()
+    return is_same_kernel and bool(shared or before == after) and all(before[name] == after[name] for name in shared)
+
+
+def best_against_best(old: Sequence[Figures], new: Sequence[Figures], smallest_gain: float) -> list[dict[str, Any]]:
+    """The predicted times of each kernel on the same arguments, the worst change first."""
+    rows, earlier = [], _best_times(old)
+    for launch, times in _best_times(new):
+        for before in [each for other, each in earlier if _is_same_problem(other, launch)][:1]:
+            # Without an autotuner, the variants that a script launches are paired in order of their times.
+            for old_us, new_us in (
+                zip(before, times, strict=False) if len(before) == len(times) else [(before[0], times[0])]
+            ):
+                speedup = old_us / new_us
+                verdict = "faster" if speedup >= smallest_gain else "slower" if 1 / speedup >= smallest_gain else "same"
+                rows.append({
+                    "kernel": launch["kernel"], "gpu": launch.get("gpu"), "arguments": launch.get("arguments"),
+                    "old_us": old_us, "new_us": new_us, "speedup": speedup, "verdict": verdict, "evidence": "modelled",
+                })  # fmt: skip
+    return sorted(rows, key=lambda row: row["speedup"])

@@ -20,6 +20,10 @@ class Entry(msgspec.Struct, frozen=True):
     """One trial. `best_us` is the best version so far, timed again beside this one; `speedup` is over that.
 
     `imports` has the hash of each of the user's modules that it imported, by its path from the file's folder.
+
+    A `modelled` trial's times are predictions, by the `model` and compiler that it names. A script or a program was
+    checked with its `arguments`, and timed with those in `size`. `data_bytes` is what its kernels take and give at that
+    size, and `torch_us` the floor of torch's own operators beside them.
     """
 
     trial: int
@@ -40,10 +44,19 @@ class Entry(msgspec.Struct, frozen=True):
     pct_roof: float | None = None
     pct_achievable: float | None = None
     imports: dict[str, str | None] = {}
+    model: str | None = None
+    arguments: list[str] = []
+    data_bytes: float | None = None
+    torch_us: float | None = None
 
     def __post_init__(self) -> None:
         if self.verdict == "keep" and not self.time_us:
             raise ValueError("a version that was kept has a time")
+
+    @property
+    def problem(self) -> str:
+        """Such as `large in bf16`."""
+        return f"{self.size} in {self.dtype}" if self.dtype else self.size or "its own size"
 
     def changed_imports(self, file: Path) -> list[str]:
         return [name for name, was in self.imports.items() if file_hash(file.parent / name) != was]
@@ -58,14 +71,17 @@ def file_hash(path: PathLike) -> str | None:
 
 @dataclass(frozen=True)
 class TrialLog:
+    """`suffix` is that of the file whose versions it keeps."""
+
     folder: Path
+    suffix: str = ".py"
 
     @property
     def path(self) -> Path:
         return self.folder / "log.jsonl"
 
     def copy_of(self, trial: int) -> Path:
-        return self.folder / f"{trial:03}.py"
+        return self.folder / f"{trial:03}{self.suffix}"
 
     def _lines(self) -> list[str]:
         return read_text(self.path, _LIMIT_MIB).rstrip().split("\n") if self.path.exists() else []
@@ -76,7 +92,7 @@ class TrialLog:
             try:
                 entries += [msgspec.json.decode(line, type=Entry)] if line.strip() else []
             except (msgspec.DecodeError, RecursionError):
-                raise RooflabError(f"line {number} of {self.path} is damaged; mend or delete that line") from None
+                raise RooflabError(f"line {number} of {self.path} is damaged; fix or delete that line") from None
         return entries
 
     def kept(self) -> list[Entry]:
@@ -92,7 +108,7 @@ class TrialLog:
 
     def next_number(self) -> int:
         """Past every copy too: one may lack its line, and must not be overwritten."""
-        copies = [int(copy.stem) for copy in self.folder.glob("*.py") if copy.stem.isdecimal()]
+        copies = [int(copy.stem) for copy in self.folder.glob(f"*{self.suffix}") if copy.stem.isdecimal()]
         return 1 + max([0, *copies, *(entry.trial for entry in self.entries())])
 
     def append(self, entry: Entry, content: bytes) -> None:
@@ -101,7 +117,7 @@ class TrialLog:
 
     def keep_safe(self, content: bytes) -> Path:
         """Where a copy of `content` lies. If it never had a trial, one is made."""
-        for copy in sorted(self.folder.glob("*.py")):
+        for copy in sorted(self.folder.glob(f"*{self.suffix}")):
             if copy.read_bytes() == content:
                 return copy
         copy = self.copy_of(self.next_number())

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from types import ModuleType
 from typing import Any
 
@@ -19,14 +20,14 @@ def place_of(function: Any, offset: int = 0) -> Place:
     return Place(function.fn.__code__.co_filename, function.starting_line_number + decorators + offset)
 
 
-def family_of(kernel: Any) -> list[Any]:
-    """A kernel and the user's jitted functions that it may call."""
+def family_of(kernel: Any, arguments: Collection[object] = ()) -> list[Any]:
+    """A kernel and the user's jitted functions that it may call, by name or as its `arguments`."""
     from triton.runtime.jit import JITFunction
 
     family = [kernel]
     for member in family:
         names = member.fn.__code__.co_names
-        values = [member.fn.__globals__.get(name) for name in names]
+        values = [*(member.fn.__globals__.get(name) for name in names), *arguments]
         values += [vars(module).get(name) for module in values if isinstance(module, ModuleType) for name in names]
         for value in values:
             is_users = isinstance(value, JITFunction) and not value.__module__.startswith("triton.")
@@ -35,11 +36,11 @@ def family_of(kernel: Any) -> list[Any]:
     return family
 
 
-def explain(kernel: Any, error: BaseException, printed: str) -> tuple[Place, str]:
+def explain(kernel: Any, arguments: Collection[object], error: BaseException, printed: str) -> tuple[Place, str]:
     """The user's innermost line in a failed compilation, and the cause. `printed` is the compiler's standard error."""
     from triton.compiler.errors import CompileTimeAssertionFailure
 
-    family, place = family_of(kernel), place_of(kernel)
+    family, place = family_of(kernel, arguments), place_of(kernel)
     chain = [error]
     while chain[-1].__cause__ is not None:
         chain.append(chain[-1].__cause__)

@@ -57,7 +57,8 @@ class Examiner:
 
     def not_compiled(self, call: Call, error: Exception, printed: str) -> Launch:
         """The call as a `compile-error`. `printed` is the compiler's standard error."""
-        (place, cause), triton = explain(call.kernel, error, printed), sys.modules["triton"].__version__
+        place, cause = explain(call.kernel, call.values.values(), error, printed)
+        triton = sys.modules["triton"].__version__
         place = call.generated.original(place) if call.generated else place
         request = Request(
             call.name, *place, call.config, None, triton, call.arguments, call.autotune, cause, **_in_the_model(call)

@@ -1,0 +1,127 @@
+"""The loop without the card: `trial`, `tune` for a script, advice, and the gate on predicted times."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import rooflab
+from rooflab.errors import RooflabError
+from rooflab.predict.constants import MODEL_VERSION
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SCRIPT = """
+import sys
+import torch, triton, triton.language as tl
+
+@triton.jit
+def double(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y_ptr + at, {factor} * tl.load(x_ptr + at, at < n), at < n)
+
+x = torch.randn(int(sys.argv[1]), device="cuda", dtype=torch.float16)
+y = torch.empty_like(x)
+double[lambda meta: ({grid},)](x, y, len(x), BLOCK={block}, num_warps={warps})
+{check}
+"""
+FULL = str(2**26)
+
+
+def write(
+    path,
+    block=64,
+    warps=4,
+    factor=2,
+    grid='triton.cdiv(len(x), meta["BLOCK"])',
+    check="torch.testing.assert_close(y, 2 * x)",
+):
+    path.write_text(SCRIPT.format(block=block, warps=warps, factor=factor, grid=grid, check=check), "utf-8")
+    return path
+
+
+def test_a_scripts_trials(tmp_path):
+    path = tmp_path / "double.py"
+
+    def trial(**edit):
+        return rooflab.trial(write(path, **edit))
+
+    first = rooflab.trial(write(path), FULL, gpu="mi300x", arguments=[1000])
+    assert (first.verdict, first.evidence, first.arguments) == ("keep", "modelled", ["1000"])
+    assert "skips work" in trial(block=2048, grid='min(triton.cdiv(len(x), meta["BLOCK"]), 16384)').reason
+    assert trial(block=2048).speedup > 2
+    unchecked = trial(block=4096, factor=3, check="")
+    assert (unchecked.verdict, unchecked.outcome) == ("revert", "incomplete") and "spoilt" in unchecked.reason
+    assert "AssertionError" in trial(block=4096, factor=3).reason
+
+    # A time from another version of the model is not trusted.
+    log = tmp_path / "double.trials" / "log.jsonl"
+    old = [json.loads(line) | {"model": "1"} for line in log.read_text("utf-8").splitlines()]
+    log.write_text("\n".join(json.dumps(each | {"time_us": each["time_us"] and 1e6}) for each in old), "utf-8")
+    same = trial(block=2048)
+    assert same.reason.startswith("too close to call") and (same.verdict, same.speedup) == ("revert", 1)
+    with pytest.raises(RooflabError, match="have the gpu mi300x, not rx9070xt"):
+        rooflab.trial(path, gpu="rx9070xt")
+
+
+def test_measured_and_modelled_trials_never_share_a_log(tmp_path):
+    (tmp_path / "double.trials").mkdir()
+    line = {"trial": 1, "verdict": "keep", "reason": "", "gpu": "mi300x", "time_us": 5.0}
+    (tmp_path / "double.trials" / "log.jsonl").write_text(json.dumps(line), "utf-8")
+    with pytest.raises(RooflabError, match="has measured trials, and this one is modelled"):
+        rooflab.trial(write(tmp_path / "double.py"), gpu="mi300x")
+
+
+@pytest.mark.wide
+def test_a_candidates_trials(tmp_path):
+    verdicts = []
+    for name in ("1_starter", "2_several_rows", "3_no_op", "4_wrong"):
+        shutil.copy(EXAMPLES / "softmax" / f"{name}.py", tmp_path / "kernel.py")
+        verdicts.append(rooflab.trial(tmp_path / "kernel.py", "narrow", gpu="gfx90a").verdict)
+    assert verdicts == ["keep", "keep", "revert", "revert"]
+
+
+@pytest.mark.gpu
+def test_a_modelled_log_is_replayed_on_a_card(tmp_path):
+    for name in ("1_starter", "2_several_rows"):
+        shutil.copy(EXAMPLES / "softmax" / f"{name}.py", tmp_path / "kernel.py")
+        rooflab.trial(tmp_path / "kernel.py", "narrow", gpu="gfx1200")
+    before = (tmp_path / "kernel.trials" / "log.jsonl").read_bytes()
+    report = rooflab.trial(tmp_path / "kernel.py", replay=True)
+    assert report.ok and [row["trial"] for row in report.rows if row["time_us"]] == [1, 2]
+    assert (tmp_path / "kernel.trials" / "log.jsonl").read_bytes() == before
+
+
+@pytest.mark.wide
+def test_tune_takes_a_script_and_names_what_it_drops(tmp_path):
+    path = write(tmp_path / "double.py", block=256, grid="triton.cdiv(len(x), 256)")
+    path.write_text('TILES = {"BLOCK": [128, 256]}' + path.read_text("utf-8"), "utf-8")
+    report = rooflab.tune(path, FULL, gpu="mi300x", arguments=[1000])
+    [row] = report.rows
+    assert (row["winner"]["BLOCK"], row["winner"]["num_warps"]) == (256, 1)
+    assert "Dropped 10 of 20: skips work.\n    waves_per_eu=0 BLOCK=128 num_warps=1" in repr(report)
+
+
+def test_a_slow_launch_gets_an_option_with_its_real_gain(tmp_path):
+    starter = EXAMPLES / "softmax" / "1_starter.py"
+    [slow] = rooflab.inspect(starter, size="narrow", gpu="mi300x").launches
+    [advice] = [each for each in slow["findings"] if each["rule"] == "slow-launch"]
+    assert "num_warps=1" in advice["fix"]
+    (tmp_path / "fixed.py").write_text(starter.read_text("utf-8").replace("num_warps=4", "num_warps=1"), "utf-8")
+    [fixed] = rooflab.inspect(tmp_path / "fixed.py", size="narrow", gpu="mi300x").launches
+    assert advice["cost_us"] == pytest.approx(slow["predicted_us"] - fixed["predicted_us"])
+
+
+def test_compare_and_the_gate_fail_a_slowdown_within_one_version_of_the_model(tmp_path):
+    slow, fast = (rooflab.inspect(write(tmp_path / "double.py", block), FULL, gpu="mi300x") for block in (64, 2048))
+    files = {"slow": slow.data, "fast": fast.data, "older": fast.data | {"time_model": MODEL_VERSION - 1}}
+    for name, data in files.items():
+        (tmp_path / name).write_text(json.dumps(data), "utf-8")
+    worse = rooflab.compare(tmp_path / "fast", tmp_path / "slow")
+    assert worse.predicted[0]["verdict"] == "slower" and repr(worse).startswith("One call, best configuration")
+    assert rooflab.compare(tmp_path / "older", tmp_path / "slow").predicted is None
+    gates = [
+        rooflab.inspect(write(tmp_path / "double.py"), FULL, gpu="mi300x", baseline=tmp_path / name)
+        for name in ("fast", "older")
+    ]
+    assert [each.outcome for each in gates] == ["failed", "passed"]
