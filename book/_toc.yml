@@ -10,6 +10,8 @@ parts:
       - file: notebooks/lds_banks
       - file: notebooks/wmma_v2
       - file: notebooks/lane_masks
+      - file: notebooks/hip_waves
+      - file: notebooks/hip_wmma
       - file: notebooks/portable_math
       - file: notebooks/predicting_time
       - file: notebooks/tuning_steps
@@ -42,6 +44,9 @@ parts:
           - file: manual/dry-run
           - file: manual/emulate
           - file: manual/hip
+          - file: manual/torch-compile
+          - file: manual/pytest
+          - file: manual/failures
           - file: manual/verdicts
           - file: manual/rules
           - file: manual/predict

@@ -1,6 +1,7 @@
 """Install rooflab as a package and use it in an empty folder: `.venv/bin/python scripts/check_wheel.py [GIT_URL]`.
 
 Without a URL it builds a wheel of this checkout. The other packages are borrowed from the Python that runs this.
+The HIP example needs clang.
 """
 
 import json
@@ -50,6 +51,8 @@ def check(scratch: Path, source: str) -> None:
     assert [job["status"] for job in rooflab("run", CHAPTER, "-p", "quick", "true")["jobs"]] == ["ok"]
     rooflab("lab", "copy", "--copy-only")
     assert list((empty / "copy").rglob(f"{CHAPTER}.ipynb")), "lab copied no notebooks"
+    [launch] = rooflab("emulate", "copy/examples/reduce/2_wide.hip", "--gpu", "rx9070xt")["launches"]
+    assert launch["counters"], "the HIP example ran no kernel"
     rooflab("book", "--only", CHAPTER, "--quick", "--out", "site")
     assert "rooflab-table" in (empty / "site" / "notebooks" / f"{CHAPTER}.html").read_text(encoding="utf-8")
     assert snapshot(package) == installed, "something was written into the package"

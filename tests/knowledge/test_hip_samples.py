@@ -1,4 +1,4 @@
-"""The book's HIP samples build with clang 22, against the HIP headers and device library that Triton ships."""
+"""The book's HIP samples run in the emulator on each target that they name, and compile as the guides say."""
 
 import functools
 import importlib.util
@@ -8,11 +8,13 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import numpy as np
 import pytest
+import torch
 
+import rooflab
 from rooflab.files import bundled
 from rooflab.models import fragments
+from rooflab.models.ballot import random_runs
 
 CLANG = shutil.which("clang-22")
 TRITON = importlib.util.find_spec("triton")
@@ -54,15 +56,60 @@ def bare_kernel(body):
     return f"__attribute__((global)) void k(float* p, float v) {{ p += __builtin_amdgcn_workitem_id_x(); {body} }}"
 
 
-def test_every_sample_names_its_targets():
-    assert {name for name, _ in BUILDS} == set(SAMPLES) >= {"wmma.hip", "double_k.hip", "dispatch.hip", "mfma.hip"}
+def launch(name, kernel, blocks, threads, *arguments):
+    compiled = torch.cuda._compile_kernel(SAMPLES[name], kernel, nvcc_options=["-Wall", "-Werror"])
+    compiled(grid=(blocks, 1, 1), block=(threads, 1, 1), args=list(arguments))
 
 
-@needs_clang
-@pytest.mark.parametrize(("name", "arch"), BUILDS)
-def test_a_sample_builds(name, arch):
-    kernels = re.findall(r"^\s*\.amdhsa_kernel ", assembly(SAMPLES[name], arch), re.MULTILINE)
-    assert len(kernels) == SAMPLES[name].count("__global__")
+def run_tile(name):
+    a, b = torch.randint(-9, 10, (2, 16, 16), device="cuda").half()
+    d = torch.empty(16, 16, device="cuda")
+    launch(name, "tile", 1, torch.cuda.get_device_properties(0).warp_size, a, b, d)
+    torch.testing.assert_close(d, a.float() @ b.float().T, rtol=0, atol=1e-3)  # RDNA3 is not exact even on integers.
+
+
+def run_double_k(name):
+    a, b = torch.randint(-127, 128, (2, 16, 32), dtype=torch.int8, device="cuda")
+    for kernel in ("single_k", "double_k"):
+        d = torch.empty(2, 16, 8, dtype=torch.int32, device="cuda")  # By the wave's half, the column, and the row.
+        launch(name, kernel, 1, 32, a, b, d)
+        assert torch.equal(d.permute(0, 2, 1).reshape(16, 16).float(), a.float() @ b.float().T)
+
+
+def run_sum_by_key(name):
+    keys = torch.tensor(random_runs(300, longest=80), dtype=torch.int32, device="cuda")
+    values, sums = torch.arange(300.0, device="cuda"), torch.zeros(300, device="cuda")
+    launch(name, "sum_by_key", 3, 128, sums, keys, values, 300)
+    assert torch.equal(sums, torch.zeros_like(sums).index_add(0, keys, values))
+
+
+RUNS = {"mfma.hip": run_tile, "wmma.hip": run_tile, "double_k.hip": run_double_k, "lanes.hip": run_sum_by_key}
+
+
+def test_every_sample_names_its_targets_and_is_run():
+    assert {name for name, _ in BUILDS} == set(SAMPLES) == {*RUNS, "dispatch.hip"}
+
+
+@pytest.mark.parametrize(("name", "arch"), [each for each in BUILDS if each[0] in RUNS])
+def test_a_samples_kernels_are_right(hip_compiler, name, arch):
+    torch.manual_seed(0)
+    report = rooflab.emulate(RUNS[name], name, gpu=arch)
+    assert report.passed and len(report.launches) == SAMPLES[name].count("__global__"), report
+
+
+def test_the_dispatch_on_the_host_knows_each_card(hip_compiler, tmp_path):
+    main = """
+    __global__ void nothing() {}
+    int main(int, char **argv) {
+      nothing<<<1, 1>>>();
+      return hipDeviceSynchronize() || int(matrix_cores(0)) != argv[1][0] - '0' || int(matrix_cores(7));
+    }"""
+    (source := tmp_path / "dispatch.hip").write_text(SAMPLES["dispatch.hip"] + main)
+    targets = ["gfx942", "gfx1100", "gfx1201"]
+    options = [f"--offload-arch={each}" for each in targets]
+    subprocess.run([hip_compiler.root / "bin" / "hipcc", *options, source, "-o", tmp_path / "program"], check=True)
+    for expected, arch in enumerate(targets, 1):
+        assert rooflab.emulate(tmp_path / "program", expected, gpu=arch).passed
 
 
 @needs_clang
@@ -82,24 +129,6 @@ def test_an_operand_takes_the_registers_of_the_model(arch, instruction):
 def test_v1s_builtin_is_refused_on_rdna4():
     source = SAMPLES["wmma.hip"].replace("defined(__gfx1201__)", "0").replace("defined(__GFX11__)", "1")
     assert re.search(r"error.*wmma", clang(source, "gfx1201").stderr)
-
-
-@pytest.mark.parametrize(
-    ("name", "branch", "instruction"),
-    [("wmma.hip", 0, fragments.WMMA_V2), ("wmma.hip", 1, fragments.WMMA_V1), ("mfma.hip", 0, fragments.MFMA_16)],
-)
-def test_a_samples_indexing_gives_the_product_in_the_lane_model(name, branch, instruction):
-    start, target = re.findall(r"start = (.*?);.*? d\[(.*?)\] = acc\[i\]", SAMPLES[name], re.DOTALL)[branch]
-    lane = np.arange(instruction.wave_size)[:, None]
-    names = {"line": lane % 16, "half": lane // 16, "quarter": lane // 16, "i": np.arange(256 // instruction.wave_size)}
-    a, b = np.random.default_rng(0).integers(-9, 10, (2, 16, 16))
-    loaded = eval(start, names) + np.arange(instruction.operand_slots)
-    product = fragments.store(instruction, "A", a.ravel()[loaded]) @ fragments.store(
-        instruction, "B", b.ravel()[loaded]
-    )
-    d = np.zeros(256, int)
-    d[eval(target, names)] = fragments.load(instruction, "D", product)
-    assert np.array_equal(d.reshape(16, 16), a @ b.T)
 
 
 @needs_clang

@@ -35,11 +35,13 @@ def edited(executed):
         ("lds_banks", "tile.store(gl.load(", "tile.store(gl.typo("),
         pytest.param("lds_banks", "gl.store(out_ptr + rows", "gl.typo(out_ptr + rows", marks=wide),
         ("predicting_time", "tl.dot(", "tl.typo("),
+        pytest.param("hip_waves", "__shfl_up(key", "typo(key", marks=wide),
+        pytest.param("hip_wmma", "const float scale =", "const float scale = typo +", marks=wide),
     ],
 )
 def test_a_broken_kernel_shows_its_cause(edited, name, right, misspelt):
     tables = edited(name, right, misspelt)
-    assert re.search(r"line \d+: .*has no attribute 'typo'", tables.text)
+    assert re.search(r"line \d+: .*(has no attribute|undeclared identifier) 'typo'", tables.text)
     if name == "wave_sizing":
         assert not re.search(r"num_warps=\d+ .* yes$", tables.text, re.MULTILINE)
 

@@ -49,3 +49,8 @@ def test_the_values_are_right_and_only_the_sanitizer_objects(tables, table, rule
 
 def test_the_real_size_has_one_fault_behind_another(tables):
     assert [row["faults"] for row in tables["sizes"]] == [[], ["grid-too-large"], ["offset-overflow"], []] * 2
+
+
+def test_the_spare_splits_are_found_unwritten(tables):
+    found = {(row["variant"], *row["faults"], row["worst"] is None) for row in tables["splits"]}
+    assert found == {("as written", "uninitialized", True), ("fixed", False)}

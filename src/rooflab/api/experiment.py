@@ -11,19 +11,23 @@ from dataclasses import replace
 from typing import Any
 from unittest.mock import MagicMock
 
+from IPython.display import display
+
 from rooflab.api.chapter import Chapter
+from rooflab.api.emulate import emulate
 from rooflab.backends import compile_launches, runs
 from rooflab.backends.base import Settings, is_emulated
 from rooflab.backends.dry_run import compile_only
-from rooflab.checks.rules import Finding
-from rooflab.errors import RooflabError
+from rooflab.checks.rules import ABOUT_SPEED, Finding
+from rooflab.errors import MachineError, RooflabError
 from rooflab.hardware import AMD_TARGETS, Gpu, example_gpu
 from rooflab.kernels import find_workload
 from rooflab.kernels.workload import Inputs, Workload, size_label
 from rooflab.launch import Launch
 from rooflab.measure.contest import Contender, Contest, fastest
 from rooflab.measure.runner import running_on
-from rooflab.report.table import Table
+from rooflab.report.table import Blocks, Report, Table
+from rooflab.report.variants import provenance
 from rooflab.store import Row
 
 if importlib.util.find_spec("triton"):
@@ -80,10 +84,24 @@ def _findings(launches: Sequence[Launch]) -> Row:
     return {"findings": sorted(rules), "faults": sorted({finding.rule for finding in _errors(launches)})}
 
 
+def _compiler(launches: Sequence[Launch]) -> Row:
+    """Triton's version, or the name of the other compiler that made the code."""
+    other = next((each.request.compiler for each in launches if not each.request.triton), None)
+    return {"triton": None, "compiler": other} if other else {"triton": triton.__version__}
+
+
 def _row_of(launch: Launch) -> Row:
     """A kernel that does not compile has the line of the cell in its `error`."""
     lines = (f"line {each.line}: {launch.error}" for each in _errors([launch]) if launch.error)
-    return launch.row() | _findings([launch]) | {"error": next(lines, launch.error)}
+    return launch.row() | _compiler([launch]) | _findings([launch]) | {"error": next(lines, launch.error)}
+
+
+def _inspected(variant: Callable[..., Any], gpu: Gpu) -> list[Launch]:
+    """The launches of a dry run in which torch has a GPU, as C++ kernels need."""
+    [run] = runs.run_here(lambda: runs.Job(variant), [gpu], Settings(advises=False))
+    if not run.launches:
+        raise RooflabError(next(iter(run.stops), "the variant launched no kernel"))
+    return run.launches
 
 
 def _with_twins(rows: list[Row]) -> list[Row]:
@@ -119,8 +137,20 @@ def race(contest: Contest, variants: Mapping[str, Any]) -> list[Row]:
 class Experiment:
     """Runs variants for a chapter. Each method records its rows, folded away, and returns them for a closer look."""
 
-    def __init__(self, chapter: Chapter) -> None:
+    def __init__(self, chapter: Chapter, hip: bool = False) -> None:
+        """With `hip`, the variants compile HIP kernels. Where that cannot be done, the methods give the stored rows."""
         self.chapter = chapter
+        self.live = chapter.compiling
+        self._compile: Callable[..., list[Launch]] = _inspected if hip else compile_only
+        self._dry_run: Callable[..., list[Launch]] = _inspected if hip else compile_launches
+        if hip and self.live:
+            from rooflab.frontends.torch.extensions import extension_tools
+
+            try:
+                extension_tools()
+            except MachineError as error:
+                self.live = False
+                display(Table([], notes=[f"The tables about HIP show stored evidence, and edits do nothing: {error}."]))
 
     def gpus(self, targets: Sequence[str] | Gpu = EVERY_TARGET) -> list[Gpu]:
         """A product for each target; the chapter's own GPU stands for its target, or else comes last. Or one GPU."""
@@ -142,7 +172,7 @@ class Experiment:
         """
 
         def rows_of(variant: Callable[..., Any], gpu: Gpu) -> list[Row]:
-            launch = compile_only(variant, gpu)[0]
+            launch = self._compile(variant, gpu=gpu)[0]
             return [_row_of(launch) | (read(launch) if read and not launch.error else {})]
 
         return self._each(table, variants, self.gpus(on), rows_of, ["variant"], _COMPILED)
@@ -157,7 +187,7 @@ class Experiment:
         """As `compile`, for AMD's GPUs, with a dry run's findings and predicted time. The rows are modelled."""
 
         def rows_of(variant: Callable[..., Any], gpu: Gpu) -> list[Row]:
-            launch = compile_launches(variant, gpu=gpu)[0]
+            launch = self._dry_run(variant, gpu=gpu)[0]
             row = _row_of(launch) | {field: getattr(launch, field) for field in _PREDICTION}
             return [row | (read(launch) if read and not launch.error else {}) | {"evidence": "modelled"}]
 
@@ -181,18 +211,30 @@ class Experiment:
             failed = (f"line {each.line}: {each.message}" for each in _errors(run.launches))
             error = next(failed, run.stops[0]) if run.stops else None
             conflicts = sum((launch.counters or {}).get("lds_conflict_cycles", 0) for launch in run.launches)
-            row = {
-                "evidence": "emulated",
-                "gpu": gpu.id,
-                "arch": gpu.arch,
-                "triton": triton.__version__,
-                "error": error,
-            }
+            row = {"evidence": "emulated", "gpu": gpu.id, "arch": gpu.arch, **_compiler(run.launches), "error": error}
             row |= _findings(run.launches) | {"lds_conflict_cycles": None if error else conflicts}
             found = dict.fromkeys(key) if error else read(run.result)
             return [row | each for each in (found if isinstance(found, list) else [found])]
 
         return self._each(table, variants, filter(is_emulated, self.gpus(on)), rows_of, ["variant", *key], None)
+
+    def explain(self, table: str, test: Callable[[], object], on: Gpu) -> Report:
+        """What `rooflab.emulate` says of `test`: its errors, its explanations and its verdict, but no figures."""
+
+        def rows_of(variant: Callable[..., Any], gpu: Gpu) -> list[Row]:
+            report = emulate(variant, gpu=gpu, ignore=ABOUT_SPEED)
+            blocks = [row for each in report.tables if isinstance(each, Blocks) for row in each.rows]
+            said = {
+                "blocks": [[row["heading"], *row["lines"]] for row in blocks],
+                "explanations": report.explanations,
+                "verdict": report.tables[-1].title,
+            }
+            return [{"evidence": "emulated", "gpu": gpu.id, "arch": gpu.arch, **_compiler(report.compiled), **said}]
+
+        rows = self._each(table, {table: test}, [on], rows_of, ["variant"], {"gpu": "GPU", "verdict": "verdict"})
+        blocks = [{"heading": first, "lines": rest} for row in rows for first, *rest in row["blocks"]]
+        said = [text for row in rows for text in (*row["explanations"], row["verdict"])]
+        return Report({}, [*[Blocks(blocks)] * bool(blocks), Table([], notes=[*said, provenance(rows)])])
 
     def _each(
         self,
@@ -205,7 +247,7 @@ class Experiment:
     ) -> list[Row]:
         rows: list[Row] = []
         for gpu in gpus:
-            if not self.chapter.compiling:
+            if not self.live:
                 stored = [row for row in self.chapter.stored(table) if row.get("arch") == gpu.arch]
                 rows += [row for row in stored if row["gpu"] == stored[0]["gpu"]]
                 continue
@@ -262,5 +304,5 @@ class Experiment:
         if not rows:
             return
         filled = {name: text for name, text in columns.items() if any(row.get(name) is not None for row in rows)}
-        fold = f"All {len(rows)} {rows[0]['evidence']} rows: {table.removesuffix('_' + rows[0]['evidence'])}"
-        self.chapter.record(table, rows, key, filled, fold=fold.replace("_", " "))
+        count = "The row" if len(rows) == 1 else f"All {len(rows)} rows"
+        self.chapter.record(table, rows, key, filled, fold=f"{count} behind what follows ({rows[0]['evidence']})")

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from rooflab.errors import MachineError, RooflabError, unknown
 from rooflab.files import PathLike, write_atomic
-from rooflab.hardware import example_gpu
+from rooflab.hardware import all_gpus, example_gpu
 from rooflab.progress import progress
 from rooflab.report.comparison import comparison_tables
+from rooflab.report.slowdowns import predicted_changes
 from rooflab.report.table import Report, Table
 from rooflab.store import Result, Row, load_results
 from rooflab.store.compare import DEFAULT_TOLERANCE_PCT, compare_launches, compare_runs
@@ -70,7 +71,9 @@ def _label(gpu: str, rows: Sequence[Row]) -> str:
 
 
 def _rows_of(label: str, rows: Sequence[Row]) -> list[Row]:
-    return [row for row in rows if label in (row.get("gpu"), row.get("arch"))]
+    """A row that names no target has that of its product."""
+    products = {gpu.id for gpu in all_gpus() if gpu.arch == label}
+    return [row for row in rows if row.get("gpu") in (label, *products) or row.get("arch") == label]
 
 
 def _only(gpu: str | None, *sides: list[Result]) -> Sequence[list[Result]]:
@@ -115,7 +118,10 @@ def _compare_inspections(old: Row, new: Row, gpu: str | None) -> dict[str, Any]:
         for name, side in (("OLD", old), ("NEW", new))
         if side.get("stopped") or side.get("outcome") == "incomplete"
     ]
-    return compare_launches(before, after) | {"missing": missing}
+    data = compare_launches(before, after)
+    predicted = predicted_changes(before, after, old.get("time_model"), new.get("time_model"))
+    slower = sum(row["verdict"] == "slower" for row in predicted or ())
+    return data | {"regressions": data["regressions"] + slower, "predicted": predicted, "missing": missing}
 
 
 def compare(
@@ -123,7 +129,7 @@ def compare(
 ) -> Report:
     """Compare executed notebooks, run folders or stored results row by row, or two `inspect --json` files by launch.
 
-    It fails if anything regressed: a slower timing, plainly worse code, a lost row or kernel, or a failed run in `new`.
+    It fails if anything regressed: a slower time or prediction, worse code, a lost row or kernel, or a failed run.
     """
     if not 0 <= tolerance_pct < 1000:
         raise RooflabError(f"the tolerance must be a percentage from 0 to 1000, not {tolerance_pct:g}")

@@ -18,7 +18,7 @@ def headings(markdown: str) -> list[str]:
 def lab_anchors(markdown: str) -> dict[str, str]:
     """JupyterLab's anchor for each of the repository's."""
     dashed = (heading.replace(" ", "-") for heading in headings(markdown))
-    return {"#" + re.sub(r"[^\w-]", "", each.lower()): "#" + quote(each) for each in dashed}
+    return {"#" + re.sub(r"[^\w-]", "", each.lower()): "#" + quote(each, safe="'") for each in dashed}
 
 
 def lab_address(guide: str) -> str | None:

@@ -174,7 +174,12 @@ class Report:
     def __getitem__(self, key: str | int) -> Any:
         return self.data[key]
 
+    def __contains__(self, item: object) -> bool:
+        return item in self.data
+
     def __iter__(self) -> Iterator[Any]:
+        if isinstance(self.data, Mapping):  # pandas would make a frame of the fields' names.
+            raise TypeError("this report is no list: use its `to_frame()`, or its `data`")
         return iter(self.data)
 
     def __getattr__(self, name: str) -> Any:

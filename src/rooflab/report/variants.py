@@ -7,19 +7,21 @@ from rooflab.report.plots import Field, Plot, Row, bars, lines
 from rooflab.report.table import MISSING, Table
 
 NOTHING_COMPILED = "Triton is not installed, and no rows are stored for this."
-NOTHING_MEASURED = "No GPU is being timed, and no measurement is stored. Run this notebook on a GPU to fill this in."
+NOTHING_MEASURED = "No GPU is being timed, and no stored measurement applies. Run this notebook on a GPU to get one."
 _FAILED = {"compiled": "does not compile", "modelled": "does not compile", "emulated": "fails", "measured": "not timed"}
 _MADE = {"emulated": "Emulated, from the code of", "modelled": "Modelled, from a dry run of the code of"}
 _RATES = {"tflops": "TFLOP/s (more is better)", "gb_s": "GB/s (more is better)"}
 
 
 def provenance(rows: Sequence[Row]) -> str:
-    """Which Triton made the rows; of measurements, also on what, and whether an AMD card is among them."""
+    """Which compiler made the rows; of measurements, also on what, and whether an AMD card is among them."""
     if not any(row["evidence"] == "measured" for row in rows):
         versions = sorted({row["triton"] for row in rows if row.get("triton")})
         stored = " (stored rows)" if any(row.get("stored") for row in rows) else ""
         how = next((_MADE[row["evidence"]] for row in rows if row["evidence"] in _MADE), "Compiled by")
-        return f"{how} Triton {' and '.join(versions)}{stored}." if versions else ""
+        compilers = [f"Triton {' and '.join(versions)}"] * bool(versions)
+        compilers += dict.fromkeys(row["compiler"] for row in rows if row.get("compiler"))
+        return f"{how} {' and '.join(compilers)}{stored}." if compilers else ""
     runs = {}
     for row in rows:
         facts = [f"Triton {row['triton']}" if row.get("triton") else "", row.get("date", "this run")]

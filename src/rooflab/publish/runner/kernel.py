@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import sys
+import sysconfig
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -36,6 +37,8 @@ def kernel_variables(folder: Path, before: str = "pass") -> dict[str, str]:
         "JUPYTER_PATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("JUPYTER_PATH")])),
         # Servers often set Agg, which would leave the notebook without its plots.
         "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+        # So that `!rooflab` works in a cell, also where this environment was not activated.
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]),
         "JPY_SESSION_NAME": "",  # Jupyter's server sets it for each notebook; ours may have been started from one.
     }
     if search := os.environ.get("PYTHONPATH"):  # The kernel may start in another folder.

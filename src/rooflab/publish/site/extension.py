@@ -12,6 +12,8 @@ from latex2mathml.converter import convert
 from sphinx.util import logging
 
 _PASSAGES = (nodes.row, nodes.paragraph, nodes.literal_block, nodes.raw)
+# In raw HTML: the link that downloads a chapter, folded rows, and tags.
+_NO_TEXT = re.compile(r'<p class="rooflab-download">.*?</p>|<details>.*?</details>|<[^>]*>', re.DOTALL)
 
 
 def _formula(translator: Any, node: nodes.Element) -> None:
@@ -30,9 +32,16 @@ def _formula(translator: Any, node: nodes.Element) -> None:
     raise nodes.SkipNode
 
 
+def _is_folded(code: nodes.Element) -> bool:
+    """Such code only arranges a table or a plot, and answers no question."""
+    return any("tag_hide-input" in each["classes"] for each in (code.parent, code.parent.parent))
+
+
 def _passages(parent: nodes.Element) -> Iterator[nodes.Element]:
     """The rows, paragraphs, listings and outputs of a section, without those of its subsections."""
     for child in parent.children:
+        if isinstance(child, nodes.Element) and ("cell_input" in child["classes"] and _is_folded(child)):
+            continue
         if isinstance(child, _PASSAGES):
             yield child
         elif isinstance(child, nodes.Element) and not isinstance(child, nodes.section):
@@ -47,8 +56,8 @@ def _index_page(app: Any, doctree: nodes.document, name: str) -> None:
         for node in _passages(section):
             text = node.astext()
             if isinstance(node, nodes.raw):
-                node, text = node.parent, html.unescape(re.sub(r"<[^>]*>", " ", text))
-            if text.strip():
+                node, text = node.parent, html.unescape(_NO_TEXT.sub(" ", text))
+            if re.sub(r"https?://\S+", "", text).strip():
                 node["ids"] = node["ids"] or [f"passage-{len(entries)}"]
                 entries.append([f"{name}.html#{node['ids'][0]}", title, section[0].astext(), " ".join(text.split())])
     place = Path(app.doctreedir, f"{name}.passages")

@@ -133,6 +133,7 @@ def gather(
     staged = {name: content for name, content in made.items() if not name.startswith("generated/")}
     parts = {name.partition("/")[2]: made[name].decode() for name in made.keys() - staged.keys()}
     parts["repository"] = f"The repository is {link(repository, repository)}." if repository else ""
+    parts["clone"] = f"```sh\ngit clone {repository} rooflab && cd rooflab\n```" if repository else ""
 
     def fill(match: re.Match[str]) -> str:
         if match[1] not in parts:

@@ -1,0 +1,29 @@
+import pytest
+
+from rooflab.predict.constants import SMALLEST_GAIN
+
+pytestmark = pytest.mark.usefixtures("hip_compiler")
+
+
+@pytest.fixture(scope="module")
+def tables(executed):
+    return executed("hip_wmma", gpu="rx9070xt", mode="compile")
+
+
+def test_each_target_takes_its_own_branch_and_is_right(tables):
+    v1, single, double, plain = tables["dispatch"]
+    assert v1["matrix_instruction"] == double["matrix_instruction"] == "v_wmma_i32_16x16x16_iu8"
+    assert plain["matrix_instruction"] is None and v1["vgprs"] > single["vgprs"]
+    assert "b64" in single["loads"] and "b64" not in double["loads"]
+    assert [(row["wrong"], row["faults"]) for row in tables["checks"]] == [(0, [])] * 4
+
+
+def test_mixed_layouts_are_wrong_only_on_random_data(tables):
+    assert [(row["wrong"], row["faults"]) for row in tables["mixed"]] == [(0, []), (1344, []), (0, []), (1536, [])]
+
+
+def test_double_k_gains_nothing_where_latency_binds(tables):
+    _, single, double = tables["times"]
+    assert single["predicted_bound"] == double["predicted_bound"] == "latency"
+    assert abs(single["predicted_us"] / double["predicted_us"] - 1) < SMALLEST_GAIN
+    assert all(row["predicted_us"] >= row["floor_us"] for row in tables["triton_times"])
