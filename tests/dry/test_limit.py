@@ -113,6 +113,26 @@ def test_a_loop_that_no_count_foresees_goes_on_while_it_reaches_new_addresses(ru
 
 
 @triton.jit
+def one_after_the_other(x, y):
+    """The first program has finished its pass over `x` when the second begins one."""
+    position, turn = 0, tl.program_id(0)
+    while tl.atomic_add(y, 0.0) < turn:
+        pass
+    while tl.load(x + 2 * position + turn) >= 0:
+        tl.store(x + 2 * position + turn, 2.0)
+        position += 1
+    tl.atomic_add(y, 1.0)
+    tl.store(y + 1 + turn, position)
+    while tl.atomic_add(y, 0.0) < 2:
+        pass
+
+
+def test_addresses_are_new_for_a_wave_that_is_behind_the_others(run):
+    x, y = torch.where(torch.arange(1000) < 998, 1.0, -1.0), torch.zeros(3)
+    assert run(one_after_the_other, (2,), x, y).unchecked == () and y.tolist() == [2, 499, 499]
+
+
+@triton.jit
 def counting_down(x):
     left = tl.load(x)
     tl.store(x + 1, left)

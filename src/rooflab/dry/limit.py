@@ -71,7 +71,8 @@ class Limit(Observer):
         # Since the last progress: the instructions, and the work on those beyond what the count foresaw.
         self._instructions, self._unforeseen = 0, 0.0
         self._is_counted = False
-        self._reached: dict[int, tuple[int, int]] = {}
+        # By instruction and first wave, since waves that took another path may be far behind the rest.
+        self._reached: dict[tuple[int, int, int], tuple[int, int]] = {}
 
     def start(self) -> None:
         machine = self._machine
@@ -97,9 +98,10 @@ class Limit(Observer):
     def access(self, waves: Waves, access: Access) -> None:
         assert access.offsets is not None
         first, last = access.offsets.item(0), access.offsets.item(-1)
-        low, high = self._reached.get(access.instruction, (first, last - 1))
+        key = access.instruction, waves.ordinal, waves.waves.item(0)
+        low, high = self._reached.get(key, (first, last - 1))
         if first < low or last > high:
-            self._reached[access.instruction] = min(low, first), max(high, last)
+            self._reached[key] = min(low, first), max(high, last)
             self._progress()
 
     def _progress(self) -> None:

@@ -24,6 +24,7 @@ from rooflab.errors import MachineError
 from rooflab.files import cache_folder
 from rooflab.frontends.hip.properties import PROPERTIES
 from rooflab.frontends.hip.wheels import clang_from_wheels
+from rooflab.hardware.detect.programs import is_stand_in
 from rooflab.isa.bundles import TARGETS
 from rooflab.process import usable_cores
 
@@ -132,7 +133,7 @@ def check_platform() -> None:
 def _rocm_folders() -> list[Path]:
     named = [Path(folder) for name in ("HIP_PATH", "ROCM_PATH") if (folder := os.environ.get(name))]
     beside = [Path(hipcc).resolve().parents[1]] if (hipcc := shutil.which("hipcc")) else []
-    return [*named, *beside, Path("/opt/rocm"), Path("/usr")]
+    return [each for each in [*named, *beside, Path("/opt/rocm"), Path("/usr")] if not is_stand_in(str(each))]
 
 
 def _cache() -> Path:
