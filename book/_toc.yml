@@ -15,6 +15,7 @@ parts:
       - file: notebooks/portable_math
       - file: notebooks/predicting_time
       - file: notebooks/tuning_steps
+      - file: notebooks/compiled_model
       - file: notebooks/kernels
       - file: notebooks/llm_ceilings
   - caption: Guides

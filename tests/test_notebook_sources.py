@@ -19,7 +19,7 @@ def test_the_public_chapters_are_there():
     assert {path.stem for path in NOTEBOOKS} >= {
         "dtype_casts", "wmma_v2", "wave_sizing", "lane_masks", "portable_math",
         "tuning_steps", "ceilings", "kernels", "llm_ceilings", "wrong_on_amd", "lds_banks", "predicting_time",
-        "hip_waves", "hip_wmma",
+        "hip_waves", "hip_wmma", "compiled_model",
     }  # fmt: skip
 
 

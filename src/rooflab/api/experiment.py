@@ -236,6 +236,15 @@ class Experiment:
         said = [text for row in rows for text in (*row["explanations"], row["verdict"])]
         return Report({}, [*[Blocks(blocks)] * bool(blocks), Table([], notes=[*said, provenance(rows)])])
 
+    def gather(self, table: str, rows_for: Callable[[Gpu], list[Row]], on: Sequence[str] | Gpu) -> list[Row]:
+        """Modelled rows that the chapter makes itself for each AMD GPU. Each names its `variant`."""
+
+        def rows_of(_: object, gpu: Gpu) -> list[Row]:
+            made = {"evidence": "modelled", "gpu": gpu.id, "arch": gpu.arch, **_compiler([])}
+            return [made | row for row in rows_for(gpu)]
+
+        return self._each(table, {table: rows_for}, filter(is_emulated, self.gpus(on)), rows_of, ["variant"], None)
+
     def _each(
         self,
         table: str,
@@ -254,7 +263,7 @@ class Experiment:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "fp8e4b8")  # The row's findings say the same, without a path.
                 named = (variants(gpu) if callable(variants) else variants).items()
-                made = [_settings(call) | row | {"variant": name} for name, call in named for row in rows_of(call, gpu)]
+                made = [_settings(call) | {"variant": name} | row for name, call in named for row in rows_of(call, gpu)]
             rows += _with_twins(made)
         rest = {name: name.replace("_", " ") for row in rows for name in row if name not in _NOT_SHOWN}
         self.record(table, rows, key, columns or {"gpu": "GPU", "variant": "variant"} | rest)
