@@ -33,6 +33,7 @@ parts:
   - caption: Manual
     chapters:
       - file: manual/index
+      - file: manual/tutorial
       - file: manual/install
       - file: manual/commands
         sections:

@@ -176,7 +176,8 @@ def finding_blocks(launches: Sequence[LaunchRecord], calls: Sequence[int], every
         lines += [f"and {len(details) - VARIANTS} more of this kind"] * (len(details) > VARIANTS and not every)
         common = zip(("cost", "fix"), details[0][1:], alike, strict=True)
         lines += [f"{label}: {text}" for label, text, same in common if same]
-        if losses := [f"{format_value(rounded(cost))} µs on the {gpu}" for gpu, cost in costs[key].items() if cost]:
+        lost = {gpu: cost for gpu, cost in costs[key].items() if round(cost, 6)}  # Less is rounding noise.
+        if losses := [f"{format_value(rounded(cost))} µs on the {gpu}" for gpu, cost in lost.items()]:
             lines.append(f"time lost over all calls: {', '.join(losses)} (modelled)")
         lines.append(f"see: {', '.join(guides[key])}")
         rows.append({"heading": f"{file}:{line}: {severity}: {rule} in {kernel}", "lines": lines})
