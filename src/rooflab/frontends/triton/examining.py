@@ -2,10 +2,11 @@
 
 import math
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from rooflab.checks.rules import Fault
+from rooflab.checks.rules import Fault, Finding
 from rooflab.emulator.dispatch import Dispatch
 from rooflab.emulator.memory import Memory
 from rooflab.examine import Mode, examine
@@ -25,11 +26,24 @@ if TYPE_CHECKING:
     from rooflab.frontends.torch.addresses import TensorMemory
 
 
+_OF_INDICES = ("out-of-bounds", "offset-overflow", "outside-view", "race")
+_INDUCTORS_FAULT = "if they are right, Inductor is at fault: put `torch.compiler.disable` around that line"
+
+
 def _in_the_model(call: Call) -> dict[str, Any]:
     if call.generated is None:
         return {}
     lines = tuple(f"{display_path(file)}:{line}" for file, line in call.generated.lines)
     return {"model_lines": lines, "operators": call.generated.operators}
+
+
+def _of_generated_code(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """The user cannot edit this kernel. Notes are left out, since they are about tiles and grids."""
+    for finding in findings:
+        if finding.rule in _OF_INDICES:
+            yield replace(finding, fix=f"check the indices that the model gives these operators; {_INDUCTORS_FAULT}")
+        elif finding.severity != "note":
+            yield finding
 
 
 class Examiner:
@@ -83,6 +97,6 @@ class Examiner:
             has_work=call.has_work, **_in_the_model(call),
         )  # fmt: skip
         parts: dict[str, Any] = vars(result) | {"gpu": self._name}
-        if call.generated and not call.generated.copies:  # Notes are about tiles and grids, which Inductor chooses.
-            parts["findings"] = tuple(each for each in result.findings if each.severity != "note")
+        if call.generated and not call.generated.copies:
+            parts["findings"] = tuple(_of_generated_code(result.findings))
         return Launch(**parts, request=request, assembly=compiled.assembly, source_lines=compiled.source_lines)
