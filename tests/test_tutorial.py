@@ -22,7 +22,8 @@ def test_what_a_page_shows_is_what_happens(page, cli, tmp_path, monkeypatch):
     for kind, block in steps:
         first, *rest = block.splitlines()
         if kind == "diff":
-            assert first[1:] in (source := script.read_text("utf-8"))
+            source = script.read_text("utf-8")
+            assert first[1:] in source
             script.write_text(source.replace(first[1:], rest[0][1:]), "utf-8")
         else:
             printed = cli(*shlex.split(first)[2:]).out
