@@ -137,6 +137,8 @@ def test_a_warmed_up_binary_is_launched():
         x = torch.ones(512, device="cuda")
         scale.warmup(x, x, 512, 2.0, 256, grid=(1,))[(2, 1, 1)](x, x, 512, 3.0, 256)
         assert x.tolist() == [3] * 512
+        with pytest.raises(TypeError, match="takes 5 arguments"):
+            scale.warmup(x, x, 512, 2.0, 256, grid=(1,))[(2, 1, 1)](x, x, 512)
 
 
 def test_a_launch_raises_what_the_card_would_and_is_kept():

@@ -96,6 +96,10 @@ class _Seam:
         call = Call(binary.name, place, constants, constexprs, {}, None, lambda: binary)
 
         def launch(x: int, y: int, z: int, *others: Any) -> None:
+            # Triton 3.6 counts the arguments. Later ones read past the last, unless only constants are left out.
+            count, is_counted = len(others[6:]), require_triton().__version__.startswith("3.6.")
+            if (count != len(names)) if is_counted else any(name not in constants for name in names[count:]):
+                raise TypeError(f"{binary.name} takes {len(names)} arguments, constants included ({count} given)")
             values = dict.fromkeys(names) | constants | dict(zip(names, others[6:], strict=False))
             with self.stand_in.lock:
                 self.stand_in.launch(replace(call, values=values).over((x, y, z)))
