@@ -17,7 +17,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner, GridExpr
 
 from rooflab.frontends.inductor.origins import Provenances
 from rooflab.frontends.inductor.patches import Patches, nothing
-from rooflab.frontends.stand_in import StandIn, Tuning
+from rooflab.frontends.stand_in import Progress, StandIn, Tuning
 from rooflab.frontends.torch.cuda import COMPILER
 from rooflab.frontends.torch.sides import unseen
 from rooflab.frontends.triton.autotuner import is_skipped_by_tuner
@@ -114,6 +114,7 @@ class InductorKernels:
 
     def _prepare(self, tuner: Any) -> _Prepared:
         if tuner not in self._prepared:
+            self._stand_in.tell(Progress(f"{self._stand_in.gpu.id}: compiling {tuner.fn.__name__}"))
             own = [_Configuration(tuner, each) for each in tuner.configs]
             added = self._without_pipelining(tuner, own)
             if tuner.heuristic_type == HeuristicType.REDUCTION:
