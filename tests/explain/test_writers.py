@@ -9,7 +9,7 @@ import triton.language as tl
 import rooflab
 from rooflab.errors import RooflabError
 from rooflab.explain import history
-from rooflab.explain.history import Layout
+from rooflab.explain.history import ViewLayout
 
 
 @triton.jit
@@ -144,7 +144,7 @@ def test_each_gpu_draws_the_same_inputs(emulate):
 
 
 def test_a_layout_finds_each_of_its_elements_and_no_other():
-    layout = Layout(8, 4, (3, 1, 2), (1, 0, 10))
+    layout = ViewLayout(8, 4, (3, 1, 2), (1, 0, 10))
     offsets = {layout.offset(index): index for index in np.ndindex(layout.shape)}
     assert all(layout.index(offset) == offsets.get(offset & ~3) for offset in range(80))
 

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 
 from rooflab.errors import causes
-from rooflab.explain.history import Element, Journal, Layout, OperatorChange
+from rooflab.explain.history import Element, Journal, OperatorChange, ViewLayout
 from rooflab.frontends.torch.sides import storage_of
 
 # Beyond this many elements, an operator's input is not searched for a NaN.
 _MOST_SEARCHED = 2**24
 
 
-def layout_of(tensor: torch.Tensor) -> Layout:
+def layout_of(tensor: torch.Tensor) -> ViewLayout:
     size = tensor.element_size()
-    return Layout(int(tensor.storage_offset()) * size, size, tuple(tensor.shape), tensor.stride())
+    return ViewLayout(int(tensor.storage_offset()) * size, size, tuple(tensor.shape), tensor.stride())
 
 
 def history_of(tensor: torch.Tensor) -> Any:

@@ -18,7 +18,7 @@ from rooflab.launch import Launch
 KEPT_BYTES, KEPT_LAUNCHES, KEPT_CHANGES = 2**28, 1024, 64
 
 
-class Layout(NamedTuple):
+class ViewLayout(NamedTuple):
     """Where a view's elements lie in their buffer. `start` is in bytes, and `strides` count elements."""
 
     start: int
@@ -55,8 +55,8 @@ class OperatorChange(NamedTuple):
 
     name: str
     place: Place | None
-    layout: Layout
-    source: "tuple[History, Layout] | None" = None
+    layout: ViewLayout
+    source: "tuple[Changes, ViewLayout] | None" = None
     non_finite: "Element | None" = None
 
     def __str__(self) -> str:
@@ -65,14 +65,14 @@ class OperatorChange(NamedTuple):
         )
 
 
-History = tuple[LaunchChange | OperatorChange, ...]
+Changes = tuple[LaunchChange | OperatorChange, ...]
 """A buffer's latest changes, the oldest first. It starts with the first that a kernel had a part in."""
 
 
 class Element(NamedTuple):
     """The byte at which it starts in a buffer, at one moment."""
 
-    history: History
+    history: Changes
     offset: int
 
 
@@ -104,12 +104,12 @@ class Store(NamedTuple):
         return f"last {verb} at {display_path(self.place.file)}:{self.place.line}, by {where} of {self.recording.title}"
 
 
-def layout_in(allocation: int, pointer: Pointer, nbytes: int) -> Layout:
+def layout_in(allocation: int, pointer: Pointer, nbytes: int) -> ViewLayout:
     """A pointer with no shape reaches to the end of its allocation, which has `nbytes`."""
     start = pointer.address - allocation
     if pointer.shape is None:
-        return Layout(start, pointer.itemsize, ((nbytes - start) // pointer.itemsize,), (1,))
-    return Layout(start, pointer.itemsize, pointer.shape, pointer.strides)
+        return ViewLayout(start, pointer.itemsize, ((nbytes - start) // pointer.itemsize,), (1,))
+    return ViewLayout(start, pointer.itemsize, pointer.shape, pointer.strides)
 
 
 def subscripted(name: str, index: Sequence[int]) -> str:
@@ -181,7 +181,7 @@ class Journal:
     A history lasts as long as that object, so it can still be asked about when the run is over.
     """
 
-    histories: ClassVar[weakref.WeakKeyDictionary[Any, History]] = weakref.WeakKeyDictionary()
+    histories: ClassVar[weakref.WeakKeyDictionary[Any, Changes]] = weakref.WeakKeyDictionary()
 
     def __init__(self, owner: Callable[[Allocation], Any] = lambda allocation: allocation) -> None:
         self._owner, self._nbytes = owner, 0

@@ -9,7 +9,7 @@ import numpy as np
 from rooflab.emulator.memory import Allocation
 from rooflab.explain.failures import Told, WrongValue, about_value, authorship, explain_failure, explanation, guarded
 from rooflab.explain.formats import elements_of, in_words
-from rooflab.explain.history import Element, Forgotten, History, Journal, Store, layout_in, writer_of
+from rooflab.explain.history import Changes, Element, Forgotten, Journal, Store, layout_in, writer_of
 from rooflab.explain.parting import SampleWriter
 from rooflab.explain.questions import Questions
 from rooflab.explain.recording import PAGE_BITS, Recorder, Recording, SavedPages
@@ -26,7 +26,7 @@ class Inquiry:
         self._settled = 0  # The number of the last launch before the present test.
         self._asked: dict[tuple[str, tuple[int, ...]], tuple[Element, str]] = {}
 
-    def history(self, allocation: Allocation) -> History:
+    def history(self, allocation: Allocation) -> Changes:
         return Journal.histories.get(self.owner(allocation), ())
 
     def launched(self, recorder: Recorder, launch: Launch, kinds: dict[str, str]) -> Recording | None:

@@ -67,7 +67,7 @@ class _Follower(Uninitialized):
         super().__init__(Reporter(machine, FrontEnd(), Findings()), marks_unwritten=False)
 
 
-class _Tracer:
+class _NanTracer:
     """`sources` has what each mark's number stands for: a birth, or an element that the launch was given."""
 
     def __init__(self, recording: Recording, machine: Machine) -> None:
@@ -196,7 +196,7 @@ def _sources(store: Store) -> Iterator[Birth | Element]:
     if not machine.code.atomics:  # No other workgroup can have had a part in it.
         x, y, _ = machine.dispatch.grid
         machine.workgroups, machine.count = np.array([np.dot(store.program, [1, x, x * y])]), 1
-    (tracer := _Tracer(store.recording, machine)).run()
+    (tracer := _NanTracer(store.recording, machine)).run()
     marks = machine.slots[store.allocation >> SLOT_BITS].marks
     size = store.pointer[0].itemsize if store.pointer else 1
     if marks.bits is None or marks.origins is None:

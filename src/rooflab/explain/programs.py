@@ -8,7 +8,7 @@ import numpy as np
 from rooflab.emulator.machine import Observer
 from rooflab.explain.failures import Told, WrongValue
 from rooflab.explain.formats import FLOATS, elements_of, size_in_bytes
-from rooflab.explain.history import Element, LaunchChange, Layout, OperatorChange
+from rooflab.explain.history import Element, LaunchChange, OperatorChange, ViewLayout
 from rooflab.explain.inquiry import Inquiry
 from rooflab.explain.recording import Recorder
 from rooflab.frontends.hip.buffers import Buffer, Span
@@ -26,8 +26,8 @@ def _kind(declared: Declared) -> str:
     return next(floats, f"{'u' if 'unsigned' in pointee or declared.itemsize == 1 else 'i'}{8 * declared.itemsize}")
 
 
-def _bytes_of(span: Span) -> Layout:
-    return Layout(span.start, 1, (span.size,), (1,))
+def _bytes_of(span: Span) -> ViewLayout:
+    return ViewLayout(span.start, 1, (span.size,), (1,))
 
 
 class ProgramHistories(Witness):
