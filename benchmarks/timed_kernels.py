@@ -1,6 +1,6 @@
 """The kernels whose times data/timings.csv holds, written from their sources' descriptions.
 
-`launch(row)` makes a row's launch. No branch depends on a value, so the tensors are never filled.
+`launch(row)` makes a row's launch. No branch depends on a value, so only indices are filled.
 """
 
 import json
@@ -121,6 +121,29 @@ def rmsnorm(x_ptr, weight_ptr, out_ptr, cols, BLOCK: tl.constexpr):
     tl.store(out_ptr + row + offsets, normed * tl.load(weight_ptr + offsets, mask), mask)
 
 
+@triton.jit
+def softmax(x_ptr, out_ptr, cols, BLOCK: tl.constexpr):
+    offsets, row = tl.arange(0, BLOCK), tl.program_id(0) * cols
+    x = tl.load(x_ptr + row + offsets, offsets < cols, float("-inf"))
+    powers = tl.exp(x - tl.max(x, 0))
+    tl.store(out_ptr + row + offsets, powers / tl.sum(powers, 0), offsets < cols)
+
+
+@triton.jit
+def rope(x_ptr, angle_ptr, pos_ptr, tokens, token_stride, head_stride, ROWS: tl.constexpr, D: tl.constexpr):
+    """Turns back each pair of neighbours, in place. Each token's row of `angle_ptr` has a cosine and a sine a pair."""
+    rows, dims = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, D)
+    live = rows < tokens
+    at = x_ptr + rows[:, None] * token_stride + tl.program_id(1) * head_stride + dims[None, :]
+    x = tl.load(at, live[:, None], 0.0).to(tl.float32)
+    pair = angle_ptr + tl.load(pos_ptr + rows, live, 0)[:, None] * D + (dims // 2 * 2)[None, :]
+    cos = tl.load(pair, live[:, None], 0.0)
+    sin = tl.load(pair + 1, live[:, None], 0.0)
+    cross = tl.where(dims[None, :] % 2 == 0, -x * sin, x * sin)
+    cross = tl.reshape(tl.flip(tl.reshape(cross, (ROWS, D // 2, 2)), 2), (ROWS, D))
+    tl.store(at, x * cos + cross, live[:, None])
+
+
 def launch(row, device="meta"):
     kernel, shape, config = row["kernel"], json.loads(row["shape"]), json.loads(row["config"])
 
@@ -133,6 +156,14 @@ def launch(row, device="meta"):
     elif kernel == "rmsnorm":
         rows, cols = shape["rows"], shape["cols"]
         rmsnorm[(rows,)](empty(rows, cols), empty(cols), empty(rows, cols), cols, **config)
+    elif kernel == "softmax":
+        rows, cols = shape["rows"], shape["cols"]
+        softmax[(rows,)](empty(rows, cols), empty(rows, cols), cols, **config)
+    elif kernel == "rope":
+        tokens, heads = shape["tokens"], shape["heads"]
+        x, angles = empty(tokens, heads, 192)[..., -64:], empty(tokens, 64, dtype=torch.float32)
+        grid, positions = (tokens // config["ROWS"], heads), torch.arange(tokens)
+        rope[grid](x, angles, positions, tokens, x.stride(0), x.stride(1), D=64, **config)
     elif kernel == "attention":
         heads, tokens, D = shape["heads"], shape["tokens"], shape["D"]
         tensors = [empty(heads, tokens, D) for _ in "qkvo"] + [empty(heads, tokens, dtype=torch.float32) for _ in "lm"]

@@ -94,8 +94,8 @@ def test_a_card_without_figures_gets_no_time_and_says_so():
 def test_the_range_is_wider_where_nothing_validates_the_model():
     validated = added(2**28)
     assert not validated.predicted_notes
-    for found in (added(2**28, "mi250x"), multiplied(256, 256, 256, "rx9070xt", 64)):
-        assert "validates" in found.predicted_notes[0]
+    for found in (added(2**28, "radeon8060s"), *(multiplied(256, 256, 256, gpu, 64) for gpu in ("mi250x", "rx9070xt"))):
+        assert "validate" in found.predicted_notes[0]
         assert found.predicted_high_us / found.predicted_us > 1.2 * validated.predicted_high_us / validated.predicted_us
 
 
@@ -194,3 +194,65 @@ def test_a_slow_access_is_a_note_where_its_fix_would_save_under_a_hundredth():
 
     assert severity(launch(narrow_scales, 1, empty(256), empty(256))) == "note"
     assert severity(multiplied(1024, 1024, 1001)) == "warning"
+
+
+def test_rows_that_start_in_one_cache_channel_cost_more_than_longer_rows():
+    aligned, padded = (multiplied(4096, 4096, K, side=64).predicted_us for K in (4096, 4160))
+    assert aligned > 1.1 * padded
+
+
+@triton.jit
+def count(x, SPACING: tl.constexpr):
+    tl.atomic_add(x + tl.program_id(0) * SPACING, 1, sem="relaxed")
+
+
+@pytest.mark.parametrize(("gpu", "is_timed"), [("mi300x", False), ("rx9070xt", True)])
+def test_atomics_on_one_address_take_turns(gpu, is_timed):
+    one, apart = (launch(count, 2**14, empty(2**19, dtype=torch.int32), spacing, gpu=gpu) for spacing in (0, 32))
+    assert one.predicted_bound == "atomics" and "atomic_add" in one.costliest_lines[0]["source"]
+    assert one.predicted_us > 10 * apart.predicted_us and not apart.predicted_notes
+    assert bool(one.predicted_notes) != is_timed
+
+
+@triton.jit
+def difference(x, y, plane, BLOCK: tl.constexpr):
+    at = (tl.program_id(1) + 1) * plane + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, tl.load(x + at - plane) + tl.load(x + at) + tl.load(x + at + plane))
+
+
+@pytest.mark.parametrize(("plane", "reads"), [(2**18, 1), (2**24, 3)])
+def test_a_stencil_reads_each_plane_once_only_if_it_stays_in_the_cache(plane, reads):
+    size, grid = 2**29, (plane // 256, 2**29 // plane - 2)
+    [found] = compile_launches(difference[grid], empty(size), empty(size), plane, 256, gpu="mi250x")
+    flows = caches.traffic(found.work, Card.of(find_gpu("mi250x")), warm=False)
+    assert sum(flow.past_l2 for flow in flows) / (2 * size) == pytest.approx(reads + 1, rel=0.1)
+
+
+@triton.jit
+def staggered(x, y, STEPS: tl.constexpr, STAGGER: tl.constexpr, APART: tl.constexpr):
+    total, program = tl.zeros((1024,), tl.float16), tl.program_id(0)
+    for step in tl.range(STEPS, num_stages=1):
+        total += tl.load(x + program * APART + (step + program * STAGGER) % STEPS * 1024 + tl.arange(0, 1024))
+    tl.store(y + program * 1024 + tl.arange(0, 1024), total)
+
+
+def test_programs_share_a_walk_that_they_start_at_different_iterations():
+    def fetched(stagger, apart):
+        found = launch(staggered, 32, empty(2**24), empty(2**16), 256, stagger, apart, gpu="mi250x")
+        return sum(flow.past_l2 for flow in caches.traffic(found.work, Card.of(find_gpu("mi250x")), warm=False))
+
+    assert fetched(8, 0) == pytest.approx(fetched(0, 0), rel=0.05) and fetched(0, 256 * 1024) > 20 * fetched(0, 0)
+
+
+@triton.jit
+def masked_tail(x, y, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(y + tl.program_id(0) * BLOCK + at, tl.load(x + at, at < n), at < n)
+
+
+def test_masked_lanes_take_none_of_l1s_bandwidth():
+    def busy(n):
+        found = launch(masked_tail, 2**14, empty(4096), empty(2**26), n, 4096)
+        return predict.estimate(found.work, find_gpu("mi300x"), terms=["issue"]).us
+
+    assert busy(512) < busy(4096) / 4

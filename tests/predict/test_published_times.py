@@ -1,78 +1,101 @@
-"""The time model is as close to the published times as the manual says. `benchmarks/time_model.py` makes its table."""
+"""The manual's scores are those of the stored predictions, and those are what today's model predicts.
 
-import csv
+After a change to the model, run `benchmarks/time_model.py --store` and copy its constants and tables.
+"""
+
+import json
 import random
-import re
 import runpy
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import pytest
 import triton
 
 from rooflab.backends import compile_launches
+from rooflab.errors import MachineError
+from rooflab.frontends.hip.toolchain import find_toolchain
+from rooflab.predict import published
+from rooflab.predict.constants import CONSTANTS, SMALLEST_GAIN, TIMER_US
 
 ROOT = Path(__file__).parents[2]
 LAUNCH = runpy.run_path(str(ROOT / "benchmarks" / "timed_kernels.py"))["launch"]
+RESULTS = runpy.run_path(str(ROOT / "benchmarks" / "timed_binaries.py"))["results"]
 MANUAL = (ROOT / "book" / "manual" / "predict.md").read_text(encoding="utf-8")
-# By the label of each line of the manual's table: its count of rows, mean error and share in the narrow range.
-STATED = {
-    label: (int(count), int(error) / 100, int(inside) / 100)
-    for label, count, error, inside in re.findall(
-        r"^\| (.+?) \|.* (\d+) \| \d+% \| (\d+)% \| (\d+)% \|$", MANUAL, re.MULTILINE
-    )
-}
-NARROW_RANGE, TIMER_US = 1.35, {"do_bench": 4.3, "events": 4.0}
-with open(ROOT / "data" / "timings.csv", encoding="utf-8", newline="") as file:
-    ROWS = list(csv.DictReader(file))
-SETS = {row["set"]: [each for each in ROWS if each["set"] == row["set"]] for row in ROWS}
-SIZES = [len(rows) for rows in SETS.values()]
-
-on_the_manuals_triton = pytest.mark.skipif(
-    "with Triton {}.{}.".format(*triton.__version__.split(".")) not in MANUAL,
-    reason=f"the manual's errors are not of Triton {triton.__version__}'s code",
-)
+ROWS = published.timings()
+TRITON_ROWS = [row for row in ROWS if row["compiled_by"]]
 
 
-def scored(rows):
-    """The mean relative error of their predictions, and the share of their published times in the narrow range."""
-    errors, inside = [], []
+def us_of(row, prediction):
+    return prediction.predicted_warm_us if row["cache"] == "warm" else prediction.predicted_us
+
+
+def launched(rows):
     for row in sorted(rows, key=lambda row: row["config"]):  # The code of one configuration is then decoded once.
         [launch] = compile_launches(LAUNCH, row, gpu=row["gpu"])
-        predicted = launch.predicted_warm_us if row["cache"] == "warm" else launch.predicted_us
-        published, timer = float(row["time_us"]), TIMER_US.get(row["timer"], 0)
-        errors.append(abs((predicted + timer) / published - 1))
-        inside.append(predicted / NARROW_RANGE <= published - timer <= predicted * NARROW_RANGE)
-    return fmean(errors), fmean(inside)
+        yield row, launch
 
 
-def over_all_rows(figures):
-    """From one figure for each set."""
-    return sum(figure * size for figure, size in zip(figures, SIZES, strict=True)) / len(ROWS)
+def sample(rows):
+    sets = published.grouped(rows, lambda row: row["set"]).values()
+    return [row for members in sets for row in random.Random(0).sample(members, max(3, len(members) // 12))]
 
 
-def test_the_headline_is_the_tables_mean_over_all_rows():
-    counts, errors, _ = zip(*(STATED[name] for name in SETS), strict=True)
-    count, error, _ = STATED["All rows"]
-    assert (list(counts), count) == (SIZES, len(ROWS)) and error == round(over_all_rows(errors), 2)
-    assert f"is {error:.0%}." in MANUAL.partition("\n## ")[0]
-    assert f"{error:.0%} from published times" in (ROOT / "README.md").read_text(encoding="utf-8")
+def test_the_manual_has_the_scores_of_the_stored_predictions():
+    for table in published.tables(ROWS):
+        assert "\n".join(table) in MANUAL
+    assert f"{len(ROWS):,} [published times](#how-good-it-is) is {published.mean_error(ROWS):.0%}" in MANUAL
 
 
-@on_the_manuals_triton
-def test_a_sample_of_every_set_has_the_stated_error():
-    samples = [random.Random(0).sample(rows, max(3, len(rows) // 8)) for rows in SETS.values()]
-    errors, inside = zip(*map(scored, samples), strict=True)
-    _, stated_error, stated_inside = STATED["All rows"]
-    # The margins are for sampling: 60 rows stand for all, and some sets have only three.
-    assert over_all_rows(errors) < stated_error + 0.03 and over_all_rows(inside) > stated_inside - 0.05
-    assert [name for name, error in zip(SETS, errors, strict=True) if error > STATED[name][1] + 0.07] == []
+def test_the_scores_meet_their_targets():
+    assert published.mean_error(ROWS) <= 0.12 and fmean(map(published.is_in_range, ROWS)) >= 0.85
+    for name, rows in published.grouped(ROWS, published.architecture_of).items():
+        assert CONSTANTS[name].is_validated == (fmean(map(published.is_in_range, rows)) > 0.75)
 
 
-@pytest.mark.wide
-@on_the_manuals_triton
-def test_all_rows_have_the_stated_error():
-    errors, inside = zip(*map(scored, SETS.values()), strict=True)
-    assert (over_all_rows(errors), over_all_rows(inside)) == pytest.approx(STATED["All rows"][1:], abs=0.01)
-    # The table predicts each row from a fit that left it out, so the shipped constants may do better.
-    assert [name for name, error in zip(SETS, errors, strict=True) if error > STATED[name][1] + 0.01] == []
+def test_the_direction_of_a_clear_change_is_predicted():
+    gains = [gain for _, gain in published.edits(ROWS)]
+    clear = [gain.is_right for gain in gains if gain.is_clear]
+    assert len(clear) >= 20 and fmean(clear) >= 0.9
+    assert f"{len(gains)} edits" in MANUAL and f"{sum(clear)} of the {len(clear)}" in MANUAL
+
+
+def test_the_smallest_gain_is_the_first_from_which_nine_in_ten_were_real():
+    gains = published.gains(ROWS)
+
+    def real(least):
+        return fmean(gain.is_right for gain in gains if gain.predicted >= least)
+
+    assert real(SMALLEST_GAIN - 0.05) < 0.9 <= real(SMALLEST_GAIN)
+    edits = [gain for _, gain in published.edits(ROWS) if max(gain.predicted, 1 / gain.predicted) >= SMALLEST_GAIN]
+    assert all(gain.is_right for gain in edits) and f"All {len(edits)} edits" in MANUAL
+
+
+def test_this_tritons_code_is_about_as_close_where_its_loops_do_not_spill():
+    """The rows are scored with other versions. Those compile a few kernels quite differently, hence the median."""
+    errors, stored = [], []
+    for row, launch in launched(sample(TRITON_ROWS)):
+        looping = (launch.work.instructions[index] for run, times in launch.work.path if times > 1 for index in run)
+        if not any(each.decoded.is_scratch for each in looping):
+            errors.append(abs((us_of(row, launch) + TIMER_US[row["timer"]]) / float(row["time_us"]) - 1))
+            stored.append(abs(published.ratio(row, "fitted_us") - 1))
+    assert len(errors) > 30 and median(errors) < median(stored) + 0.04
+
+
+@pytest.mark.parametrize("choose", [sample, pytest.param(list, marks=pytest.mark.wide)])
+def test_the_stored_predictions_of_triton_rows_are_current(choose):
+    if not (rows := [row for row in TRITON_ROWS if triton.__version__.startswith(row["compiled_by"])]):
+        pytest.skip(f"no row is compiled by Triton {triton.__version__}")
+    for row, launch in launched(choose(rows)):
+        assert us_of(row, launch) == pytest.approx(float(row["fitted_us"]), rel=0.02), row
+
+
+def test_the_stored_predictions_of_hip_rows_are_current():
+    try:
+        tolerance = 0.02 if "22" in find_toolchain().name else 0.3
+    except MachineError as error:
+        pytest.skip(str(error))
+    rows = {json.loads(row["config"])["version"]: row for row in ROWS if row["set"] == "hello-hip"}
+    for row in rows.values():
+        us = sum(us_of(row, result.prediction) for result in RESULTS(row, None))
+        assert us == pytest.approx(float(row["fitted_us"]), rel=tolerance), row

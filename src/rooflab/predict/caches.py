@@ -63,12 +63,19 @@ def traffic(work: Work, card: Card, warm: bool) -> list[Traffic]:
             sizes[number] += amount * streams[number].fetched
     at_once = max(1, card.multiprocessors * work.resident // card.xcds)
 
-    def past(capacity: float, copies: int) -> list[float]:
+    def past(capacity: float, copies: int, is_shared: bool = False) -> list[float]:
+        """`capacity` is what one XCD has of the cache. Unless it `is_shared`, an XCD finds only its own data there."""
         shares = _missed(streams, sizes, at_once, capacity)
         amounts = []
         for stream, share, size in zip(streams, shares, sizes, strict=True):
             if stream.allocation is None:
                 share = 1 - still_held(stream.allocation_bytes / card.xcds, capacity)
+            found = (
+                part * still_held(distance * sum(sizes) / card.xcds, capacity)
+                for distance, part in stream.overlaps
+                if is_shared or distance % card.xcds == 0
+            )
+            share = min(share, 1 - sum(found))
             # The rest of a line that is used in part is still in L2 when a later iteration or a neighbour wants it.
             amount = share * size * work.workgroups
             amounts.append(min(amount, max(amount / max(stream.fetched, 1), stream.allocation_bytes)))
@@ -77,12 +84,14 @@ def traffic(work: Work, card: Card, warm: bool) -> list[Traffic]:
     least = past(math.inf, 1)
     past_l2 = past(card.l2_bytes / card.xcds, card.xcds)
     # The Infinity Cache serves every XCD, so of an allocation that they all stream through, one fetches for the others.
-    past_l3 = _capped(streams, past(max(card.l3_bytes, card.l2_bytes) / card.xcds, card.xcds), card.l3_bytes)
+    past_l3 = _capped(streams, past(max(card.l3_bytes, card.l2_bytes) / card.xcds, card.xcds, True), card.l3_bytes)
     if warm:
         # Where there are several L2s, they are invalidated between launches.
         in_l2 = still_held(sum(least), card.l2_bytes) == 1 and card.xcds == 1
         past_l2 = [0 if in_l2 else amount for amount in past_l2]
-        past_l3 = [0 if in_l2 or sum(least) <= card.l3_bytes else amount for amount in past_l3]
+        # Data of up to twice the Infinity Cache's size is partly still there.
+        missing = min(1, max(0, sum(least) / card.l3_bytes - 1)) if card.l3_bytes else 1
+        past_l3 = [0 if in_l2 else amount * missing for amount in past_l3]
     return [
         Traffic(size * work.workgroups, l2, min(l2, l3), fewest)
         for size, l2, l3, fewest in zip(sizes, past_l2, past_l3, least, strict=True)

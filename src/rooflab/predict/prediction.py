@@ -13,14 +13,14 @@ from rooflab.predict.constants import CONSTANTS, SPREAD, UNVALIDATED_SPREAD, Con
 from rooflab.predict.model import TERMS, Estimate, estimate
 from rooflab.predict.repairs import repaired, time_after
 from rooflab.predict.steps import schedule_of
-from rooflab.predict.work import Work
+from rooflab.predict.work import ANY_ALLOCATION, Work
 
 AnyResult = TypeVar("AnyResult")
 
 _COSTLIEST_LINES = 5
 # Spills stall the loads around them too, so they are named as the bound if they cost this much of the time.
 _SPILL_BOUND = 1 / 3
-_SPILL_DOUBT = 0.1
+_DOUBTFUL = 0.1
 _STRAY = "accesses out of bounds are neither counted nor timed, so fixing them may add time"
 # Thresholds for the share of the work that rests on guesses. If the guessed work were never done, the time would fall
 # outside the usual range above the second threshold, and outside the wider range above the third.
@@ -76,17 +76,26 @@ def _costliest_lines(work: Work, cold: Estimate) -> Iterator[dict[str, object]]:
         }
 
 
-def _doubts(work: Work, constants: Constants, spilling: float) -> Iterator[str]:
-    """Each reason to widen the range."""
+def _knows_atomics(work: Work) -> bool:
+    """Whether the dry run knew where each atomic goes."""
+    atomics = (index for index, each in work.instructions.items() if each.decoded.effect == "atomic")
+    streams = (work.accesses[index].stream for index in atomics)
+    return all(work.streams[number].allocation != ANY_ALLOCATION for number in streams if number is not None)
+
+
+def _doubts(work: Work, constants: Constants, spilling: float, queueing: float) -> Iterator[str]:
+    """Each reason to widen the range. `spilling` and `queueing` for atomics are shares of the time."""
     arch = work.architecture
-    if not constants.fitted:
-        yield f"no published time validates the model on {arch.family}, so the range is wider"
+    if not constants.is_validated:
+        yield f"too few published times validate the model on {arch.family}, so the range is wider"
     elif work.has_matrix and not constants.timed_matrix:
         yield f"no published time validates matrix instructions on {arch.family}, so the range is wider"
-    if spilling > _SPILL_DOUBT:
-        yield "no published time validates the cost of spills, so the range is wider"
-    if work.has_atomics:
-        yield "atomics are timed as if no two met at one address, so the range is wider"
+    if spilling > _DOUBTFUL:
+        yield "too few published times validate the cost of spills, so the range is wider"
+    if queueing > _DOUBTFUL and not constants.timed_atomics:
+        yield f"no published time validates contended atomics on {arch.family}, so the range is wider"
+    elif work.has_atomics and not _knows_atomics(work):
+        yield "atomics at unknown addresses are timed as if they were spread evenly, so the range is wider"
 
 
 def _guessed_share(work: Work, gpu: Gpu, instructions: Collection[int]) -> float:
@@ -125,7 +134,7 @@ def predict(work: Work, gpu: Gpu, findings: Sequence[Finding]) -> tuple[Predicti
     cold = estimate(work, gpu)
     priced = [_priced(each, _saving(each, work, card, constants, cold.us), cold.us) for each in findings]
     spilling = sum(each.cost_us or 0 for each in priced if each.rule == "spills") / cold.us
-    doubts, remarks = tuple(_doubts(work, constants, spilling)), list[str]()
+    doubts, remarks = tuple(_doubts(work, constants, spilling, cold.causes.get("atomics", 0) / cold.us)), list[str]()
     if guessed > _GUESSED_FOR_WIDER_RANGE:
         doubts += (f"{guess}; it was counted, so the range is wider",)
     elif guessed > _GUESSED_FOR_A_NOTE:

@@ -24,7 +24,7 @@ def _repaired_step(step: TimedStep, rule: str | None, places: Places, work: Work
     if rule == "bank-conflicts" and is_here:
         return step._replace(access=access._replace(conflict_cycles=0))
     if rule == "uncoalesced" and is_here:
-        return step._replace(access=access._replace(lines=access.bytes / LINE))
+        return step._replace(access=access._replace(lines=access.bytes / LINE, skew=1))
     if rule == "narrow-loads" and step.kind in ("load", "store"):  # Stores are narrow for the same reason as loads.
         share = step.amount / (16 * arch.wave_size)
         return step._replace(issues=share, access=access._replace(lines=access.lines * share))

@@ -1,4 +1,4 @@
-"""One workgroup alone on a CU: its waves issue in order, queue for the units, and stall at each wait."""
+"""One wave on each SIMD of a CU, alone: they issue in order, queue for the units, and stall at each wait."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ Cycles = dict[tuple[str, Place], float]
 
 
 class Cost(NamedTuple):
-    """A step's cycles. A wave takes `issue`, its unit is `busy` for the whole workgroup, and `latency` follows.
+    """A step's cycles. A wave takes `issue`, its unit is `busy` for all those waves, and `latency` follows.
 
     A CU can have only so many bytes in flight. By Little's law, a load takes up that capacity for `held` cycles.
     """
@@ -29,7 +29,7 @@ class Cost(NamedTuple):
 
 
 def alone(schedule: Schedule, costs: Sequence[Cost]) -> Cycles:
-    """Where the time of a lone workgroup goes. A stall is put down to the access that it waits for."""
+    """Where the time of those waves goes. A stall is put down to the access that it waits for."""
     steps, now, room = schedule.steps, 0.0, 0.0
     queued, idle = [0.0] * len(steps), [0.0] * len(steps)
     free: dict[str, float] = defaultdict(float)

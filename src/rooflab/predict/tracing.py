@@ -16,16 +16,15 @@ from rooflab.emulator.accesses import Access
 from rooflab.emulator.code import Block
 from rooflab.emulator.dataflow import Dataflow
 from rooflab.emulator.machine import Observer, Setup, Waves
-from rooflab.emulator.memory import SLOT_BITS, picked
+from rooflab.emulator.memory import SLOT_BITS
 from rooflab.emulator.stops import Stopped
-from rooflab.predict.work import LINE, MeanAccess, Stream, WavePath, Work
+from rooflab.isa.control_flow import ControlFlow
+from rooflab.predict.addresses import SECTOR, Touch, with_addresses
+from rooflab.predict.work import ANY_ALLOCATION, LINE, MeanAccess, Stream, WavePath, Work
 
-_SECTOR = 64
 # More than a round of workgroups on one XCD, so that the second round shows what the first left in L2.
 _NEIGHBOURS = 512
 _LONGEST_PERIOD = 16
-# Stands for an allocation's address, where the addresses are unknown.
-_ANY_ALLOCATION = 0
 
 
 class _FirstAccesses(Observer):
@@ -33,7 +32,7 @@ class _FirstAccesses(Observer):
 
     def __init__(self, streams: Mapping[int, int], times: int, budget: int) -> None:
         self.streams, self.times, self.budget = streams, times, budget
-        self.seen: dict[int, list[tuple[Waves, Access]]] = defaultdict(list)
+        self.seen: list[tuple[Waves, Access, int]] = []  # In order, each with how often its waves ran it before.
         self._counts: Counter[tuple[int, int]] = Counter()
 
     def block(self, waves: Waves, block: Block) -> None:
@@ -43,35 +42,48 @@ class _FirstAccesses(Observer):
 
     def access(self, waves: Waves, access: Access) -> None:
         if access.instruction in self.streams and access.offsets is not None:
+            if (repeat := self._counts[access.instruction, waves.members]) < self.times:
+                self.seen.append((waves, access, repeat))
             self._counts[access.instruction, waves.members] += 1
-            if self._counts[access.instruction, waves.members] <= self.times:
-                self.seen[self.streams[access.instruction]].append((waves, access))
 
     def run(self, setup: Setup, front_end: FrontEnd, workgroups: Sequence[int]) -> "_FirstAccesses":
         DryPass(setup, front_end, np.asarray(workgroups, np.int64), "addresses", allowed=math.inf).show(self)
         return self
 
 
-def _fetched(seen: Sequence[tuple[Waves, Access]]) -> float:
-    """The bytes of the sectors that these accesses touch, over the bytes that they ask for."""
-    sectors, asked = [], 0
-    for waves, access in seen:
-        offsets = np.broadcast_to(access.offsets, (*waves.shape[:2], 1 if access.scalar else waves.lanes))  # type: ignore[arg-type]
-        [touched] = picked(access.active, offsets)
-        sectors.append(touched // _SECTOR)
-        asked += len(touched) * access.size
-    return len(np.unique(np.concatenate(sectors))) * _SECTOR / asked if asked else 1
-
-
-def _starts(seen: Sequence[tuple[Waves, Access]], count: int) -> tuple[Hashable, ...]:
-    """Each workgroup's first sector. One that made no access is given one of its own."""
-    starts = -1 - np.arange(count)
-    for waves, access in reversed(seen):
+def _touches(seen: Sequence[tuple[Waves, Access, int]], distances: Sequence[int], flow: ControlFlow) -> Iterator[Touch]:
+    """Of the other workgroups than that at distance 0, only accesses outside loops are kept."""
+    for waves, access, repeat in seen:
         assert access.offsets is not None and access.allocation
-        offsets = np.where(True if access.active is None else access.active, access.offsets, 2**62).min(axis=(1, 2))
-        first = (offsets + access.allocation.address) // _SECTOR
-        starts[waves.groups] = np.where(offsets < 2**62, first, starts[waves.groups])
-    return tuple(starts.tolist()) if seen else ()
+        shape, loop = (*waves.shape[:2], 1 if access.scalar else waves.lanes), flow.loop_at(access.instruction)
+        masks = np.broadcast_to(True if access.active is None else access.active, shape)
+        for group, offsets, active in zip(waves.groups, np.broadcast_to(access.offsets, shape), masks, strict=True):
+            if not (loop and distances[group]) and active.any():
+                addresses, wave = offsets.astype(np.int64) + access.allocation.address, active.any(1).argmax()
+                yield Touch(
+                    access.instruction,
+                    min(loop.blocks) if loop else None,
+                    repeat,
+                    int(active.sum()) * access.size,
+                    np.unique(addresses[active] // SECTOR),
+                    np.where(active[wave], addresses[wave], -1),
+                    distances[group],
+                )
+
+
+def _first_addresses(
+    seen: Sequence[tuple[Waves, Access, int]], streams: Mapping[int, int], count: int
+) -> dict[int, np.ndarray]:
+    """By stream: each workgroup's first address, or -1 if it made no access."""
+    firsts: dict[int, np.ndarray] = defaultdict(lambda: np.full(count, -1))
+    for waves, access, _ in seen:
+        assert access.offsets is not None and access.allocation
+        known = firsts[streams[access.instruction]]
+        if (is_new := known[waves.groups] < 0).any():
+            offsets = np.where(True if access.active is None else access.active, access.offsets, 2**62).min(axis=(1, 2))
+            first = offsets + access.allocation.address
+            known[waves.groups] = np.where(is_new & (offsets < 2**62), first, known[waves.groups])
+    return dict(firsts)
 
 
 def _told_apart_by_tables(
@@ -146,7 +158,7 @@ def totals_as_work(setup: Setup, trace: Trace) -> Work:
             stream = stream_of(index, None, scratch_bytes, decoded.effect == "store")
             accesses[index] = MeanAccess(moved, moved / LINE, stream=stream)
         elif moved:
-            address = allocation.address if allocation else _ANY_ALLOCATION
+            address = allocation.address if allocation else ANY_ALLOCATION
             nbytes = allocation.nbytes if allocation else sum(each.nbytes for each in given if each)
             stream = stream_of(index, address, nbytes, usage.write_bytes > 0)
             accesses[index] = MeanAccess(moved, min(usage.lines.get(LINE, moved / LINE), moved), stream=stream)
@@ -160,6 +172,11 @@ def totals_as_work(setup: Setup, trace: Trace) -> Work:
     return Work(kernel.architecture, instructions, path, accesses, asked, tuple(streams), count, setup.waves, 1)
 
 
+def _off_centre(workgroup: int, grid: tuple[int, int, int]) -> float:
+    place = np.unravel_index(workgroup, grid, order="F")
+    return sum(abs((at + 0.5) / size - 0.5) for at, size in zip(place, grid, strict=True))
+
+
 def work_of(setup: Setup, front_end: FrontEnd, trace: Trace, resident: int, xcds: int) -> Work:
     """From a dry run's trace. `resident` workgroups fit on one CU."""
     work, path, kernel = totals_as_work(setup, trace), rolled_up(trace.path), setup.code.kernel
@@ -168,26 +185,25 @@ def work_of(setup: Setup, front_end: FrontEnd, trace: Trace, resident: int, xcds
         for index, each in work.accesses.items()
         if each.stream is not None and work.streams[each.stream].allocation is not None
     }
-    budget, neighbours = sum(len(run) for run, _ in path), range(0, work.workgroups, xcds)[:_NEIGHBOURS]
-    dataflow = Dataflow.of(setup.code)
-    busiest = max(trace.workgroups, key=lambda each: each[2])[0] if trace.known_loads else 0
-    within = _FirstAccesses(streams, 2, 2 * budget).run(setup, front_end, [busiest]).seen
+    budget, dataflow = sum(len(run) for run, _ in path), Dataflow.of(setup.code)
+    # The edges of a grid may do less than the rest, so both samples come from its middle.
+    grid, sampled = setup.dispatch.grid, _NEIGHBOURS * xcds
+    neighbours = range(work.workgroups // 2 // sampled * sampled, work.workgroups, xcds)[:_NEIGHBOURS]
+    busiest = max(trace.workgroups, key=lambda each: (each[2], -_off_centre(each[0], grid)))[0]
+    # It is run with the workgroup before it on each axis.
+    distances = sorted((each for each in {0, 1, grid[0], grid[0] * grid[1]} if each <= busiest), reverse=True)
+    within = _FirstAccesses(streams, 2, 2 * budget).run(setup, front_end, [busiest - each for each in distances]).seen
     # One wave shows where a workgroup starts, unless its addresses come from other waves.
     is_shared = trace.known_loads and any(dataflow.steps[index].writes_lds for index in dataflow.addressing)
     first_waves = setup if is_shared else setup._replace(waves=1)
     across = _FirstAccesses(streams, 1, budget).run(first_waves, front_end, neighbours).seen
-    starts = {number: _starts(across[number], len(neighbours)) for number in range(len(work.streams))}
-    starts = _told_apart_by_tables(starts, streams, trace, dataflow)
     longest = sum(len(run) * repeats for run, repeats in path) * setup.waves
     total = sum(weight * length for _, weight, length in trace.workgroups)
     decoded = [each.decoded for each in kernel.instructions]
-    return replace(
+    work = replace(
         work,
         instructions={index: kernel.instructions[index] for run, _ in path for index in run},
         path=path,
-        streams=tuple(
-            each._replace(fetched=_fetched(within[n]), starts=starts[n]) for n, each in enumerate(work.streams)
-        ),
         resident=resident,
         mean=min(1, total / (work.workgroups * longest)),
         guesses=tuple(trace.guesses),
@@ -196,3 +212,7 @@ def work_of(setup: Setup, front_end: FrontEnd, trace: Trace, resident: int, xcds
         has_atomics=any(each.unit == "memory" and each.effect == "atomic" for each in decoded),
         source_lines={place: kernel.source(place) for place in {each.place for each in kernel.instructions}},
     )
+    firsts = _first_addresses(across, streams, len(neighbours))
+    work = with_addresses(work, list(_touches(within, distances, kernel.flow)), firsts)
+    starts = _told_apart_by_tables({n: each.starts for n, each in enumerate(work.streams)}, streams, trace, dataflow)
+    return replace(work, streams=tuple(each._replace(starts=starts[n]) for n, each in enumerate(work.streams)))

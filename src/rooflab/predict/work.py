@@ -10,18 +10,24 @@ from rooflab.isa.instructions import Instruction
 from rooflab.isa.places import Place
 
 LINE = 128  # bytes of a cache line
+# Stands for an allocation's address, where the addresses are unknown.
+ANY_ALLOCATION = 0
 # Runs of instruction indices, each with its repeats.
 WavePath = tuple[tuple[tuple[int, ...], int], ...]
 
 
 class MeanAccess(NamedTuple):
-    """One wave's mean execution of an instruction. `stream` is an index of `Work.streams`, for global memory."""
+    """One wave's mean execution of an instruction. `stream` is an index of `Work.streams`, for global memory.
+
+    `skew` is 1 where a load's cache lines are spread evenly over L1's four channels, and 4 where all are in one.
+    """
 
     bytes: float = 0
     lines: float = 0
     conflict_cycles: float = 0
     stream: int | None = None
     flops: float = 0
+    skew: float = 1
 
 
 class Stream(NamedTuple):
@@ -30,6 +36,7 @@ class Stream(NamedTuple):
     `fetched` is the bytes that miss L1 for each byte asked for: less than 1 where waves share data, and more where a
     cache line is used in part. `starts` has the first address of each of some consecutive workgroups of one XCD.
     Workgroups with the same start are taken to share their data. It is empty where the addresses are unknown.
+    `overlaps` has the shares of its data that earlier workgroups read too, each with how many workgroups earlier.
     """
 
     place: Place
@@ -38,6 +45,7 @@ class Stream(NamedTuple):
     writes: bool
     fetched: float
     starts: tuple[Hashable, ...]
+    overlaps: tuple[tuple[int, float], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
