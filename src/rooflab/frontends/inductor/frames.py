@@ -58,7 +58,7 @@ def _set_users_modes(set_modes: Callable[[list[Any]], None], modes: list[Any]) -
     set_modes([*modes[:lowest], *ours, *modes[lowest:]])
 
 
-class Tracer:
+class FrameCompiler:
     def __init__(self, patches: Patches, tensors: GpuTensors, fallbacks: Fallbacks) -> None:
         self._tensors, self._fallbacks = tensors, fallbacks
         self._inputs: weakref.WeakSet[Any] = weakref.WeakSet()  # The storages that traced code has been given.

@@ -8,7 +8,7 @@ from torch._inductor.fx_passes import joint_graph, pad_mm
 
 from rooflab.frontends.inductor.constants import RealConstants
 from rooflab.frontends.inductor.fallbacks import Fallbacks, here
-from rooflab.frontends.inductor.frames import Tracer
+from rooflab.frontends.inductor.frames import FrameCompiler
 from rooflab.frontends.inductor.patches import Patches
 from rooflab.frontends.inductor.state import force
 from rooflab.frontends.processes import with_variables
@@ -30,7 +30,7 @@ _SETTINGS = {
 }
 
 
-def install(patches: Patches, tracer: Tracer, tensors: GpuTensors, fallbacks: Fallbacks) -> None:
+def install(patches: Patches, frames: FrameCompiler, tensors: GpuTensors, fallbacks: Fallbacks) -> None:
     def with_constants(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with RealConstants(tensors.sides):
             return original(*args, **kwargs)
@@ -39,7 +39,7 @@ def install(patches: Patches, tracer: Tracer, tensors: GpuTensors, fallbacks: Fa
         """A backward graph is lowered when it first runs, long after Dynamo has returned."""
         is_late = not COMPILER.is_running
         try:
-            with tracer.compiling():
+            with frames.compiling():
                 return with_constants(original, *args, **kwargs)
         except Exception as error:
             if is_late:

@@ -33,6 +33,6 @@ def install(
     gc.set_threshold(*_RARE_COLLECTIONS)
     state.keep_apart(patches, stand_in.gpu.id, real_torch)
     device.install(patches)
-    lowering.install(patches, frames.Tracer(patches, tensors, fallbacks), tensors, fallbacks)
+    lowering.install(patches, frames.FrameCompiler(patches, tensors, fallbacks), tensors, fallbacks)
     wrapper.install(patches, tensors)
     templates.install(patches, InductorKernels(patches, stand_in), stand_in, tensors)
