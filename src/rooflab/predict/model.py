@@ -121,7 +121,7 @@ def _transfer(work: Work, flows: Sequence[Traffic], card: Card, c: Constants, te
 
 
 def _updated(work: Work, number: int, flows: Sequence[Traffic]) -> float:
-    """The distinct bytes of a stream. If many workgroups were sampled and all start at one address, all others do too."""
+    """The distinct bytes of a stream. If many sampled workgroups all start at one address, so do the others."""
     stream = work.streams[number]
     if len(stream.starts) < _MANY_WORKGROUPS or len(set(stream.starts)) > 1:
         return flows[number].least
