@@ -45,6 +45,7 @@ def test_the_manual_has_the_scores_of_the_stored_predictions():
     for table in published.tables(ROWS):
         assert "\n".join(table) in MANUAL
     assert f"{len(ROWS):,} [published times](#how-good-it-is) is {published.mean_error(ROWS):.0%}" in MANUAL
+    assert f"{published.mean_error(ROWS):.0%} from published times" in (ROOT / "README.md").read_text(encoding="utf-8")
 
 
 def test_the_scores_meet_their_targets():
