@@ -43,6 +43,12 @@ def test_on_rdna_a_flag_in_lds_needs_fences_for_global_memory(waves):
     assert any("the writer signals before" in each["message"] for each in wrong.launches[0]["findings"]), wrong
 
 
+def test_one_thread_may_signal_what_each_wave_has_written_back(waves):
+    right, wrong = (rooflab.emulate(waves, "last_block", *more, gpu="mi300x") for more in ([], ["wrong"]))
+    assert right.passed, right
+    assert any("the writer signals before" in each["message"] for each in wrong.launches[0]["findings"]), wrong
+
+
 @pytest.mark.parametrize(("gpu", "instruction"), [("mi300x", "s_set_gpr_idx_on"), ("rx9070xt", "v_movreld")])
 def test_an_array_in_registers(waves, gpu, instruction):
     report = rooflab.emulate(waves, "register_array", gpu=gpu)

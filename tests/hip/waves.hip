@@ -124,6 +124,17 @@ KERNEL(flag_for_global_memory) {
   }
 }
 
+// Every thread has a fence, and one signals for its block. It is launched with two blocks.
+KERNEL(last_block) {
+  static __device__ int arrived;
+  if (T == N - 1) out[1 + blockIdx.x] = n / 2;
+  if (!wrong) __threadfence();
+  __syncthreads();
+  if (T || atomicAdd(&arrived, 1) != 1) return;
+  __threadfence();
+  out[0] = out[1] + out[2];
+}
+
 // Waves store to the same addresses with different instructions, as where a tile's last row is clamped.
 KERNEL(clamped_rows) {
   __shared__ int rows[2 * N];
@@ -151,10 +162,10 @@ int main(int count, char** arguments) {
   std::map<std::string, void (*)(int*, int)> kernels{
       CASE(barrier_in_some_waves), CASE(barrier_in_some_lanes), CASE(barrier_in_a_loop), CASE(barrier_on_each_side),
       CASE(shuffle), CASE(lock), CASE(flag), CASE(ticket), CASE(clamped_rows), CASE(register_array),
-      CASE(first_ticket), CASE(flag_for_global_memory)};
+      CASE(first_ticket), CASE(flag_for_global_memory), CASE(last_block)};
   int *out, result = 0;
   hipMalloc(&out, 2 * N * sizeof(int));
-  kernels.at(arguments[1])<<<1, N>>>(out, 300);
+  kernels.at(arguments[1])<<<arguments[1] == std::string("last_block") ? 2 : 1, N>>>(out, 300);
   hipMemcpy(&result, out, sizeof result, hipMemcpyDeviceToHost);
   return result != 300;
 }

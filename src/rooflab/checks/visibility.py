@@ -98,7 +98,12 @@ class Visibility:
             self.horizons = old._replace(ordered=ordered, complete=complete, published_for_others=complete)
             self._fresh_at_barrier = fresh
         else:
-            self.horizons = old._replace(ordered=ordered, complete=ordered, visible=ordered, fresh=fresh)
+            # What every wave has published for itself, any of them may signal.
+            by_all = np.maximum(old.published_for_others[groups], old.published[groups].min(1, keepdims=True))
+            others = _with(old.published_for_others, where, by_all) if self._is_needed else old.published_for_others
+            self.horizons = old._replace(
+                ordered=ordered, complete=ordered, visible=ordered, published_for_others=others, fresh=fresh
+            )
         if len(met := groups[self._at_grid_barrier[groups]]):
             self._at_grid_barrier[met], new = False, self.horizons
             visible = _with(new.visible, (met,), new.complete[met])
@@ -119,6 +124,7 @@ class Visibility:
                 if self._has_l2s
                 else (now, old.complete[where])
             )
+            others = np.maximum(others, old.published_for_others[where])
             self.horizons = old._replace(
                 published=_with(old.published, where, own),
                 published_for_others=_with(old.published_for_others, where, others),
