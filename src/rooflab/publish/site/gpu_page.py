@@ -133,7 +133,7 @@ def _predictions(gpu: Gpu, run: Result | None) -> str:
         f"{escape(run.triton)} on {escape(run.date[:10])}. See [how far to trust a prediction](../manual/predict.md)."
     )
     wider = [row["kernel"] for row in rows if (row.get("predicted_high_us") or 0) > 1.1 * SPREAD * row["predicted_us"]]
-    doubt = f"The range is wider for {', '.join(wider)}: no published time checks the model on such code for this GPU."
+    doubt = f"The range is wider for {', '.join(wider)}: too few published times check such code on this GPU."
     untimed = [row["kernel"] for row in run.rows if row["gpu"] == gpu.id and not row.get("predicted_us")]
     absence = f"There is no time for {', '.join(untimed)}, whose work depends on the values of its inputs."
     return page(
