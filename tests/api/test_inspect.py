@@ -153,9 +153,9 @@ def test_all_means_the_seven_amd_targets(copied):
 
 
 def test_warnings_fail_only_when_strict_and_not_ignored(copied):
-    assert rooflab.inspect(copied, ODD, gpu="rx9070xt").ok
-    assert not rooflab.inspect(copied, ODD, gpu="rx9070xt", strict=True).ok
-    ignoring = rooflab.inspect(copied, ODD, gpu="rx9070xt", strict=True, ignore="narrow-loads,small-grid")
+    assert rooflab.inspect(copied, ODD, gpu="mi355x").ok
+    assert not rooflab.inspect(copied, ODD, gpu="mi355x", strict=True).ok
+    ignoring = rooflab.inspect(copied, ODD, gpu="mi355x", strict=True, ignore="narrow-loads,small-grid")
     assert ignoring.ok and not rules(ignoring)
 
 
@@ -183,7 +183,7 @@ def test_a_baseline_fails_only_on_new_findings(copied, write, tmp_path):
     same = rooflab.inspect(moved, ODD, gpu="mi300x", **options)
     assert same.ok and rules(same) == ["narrow-loads"] and "narrow-loads" not in repr(same)
     assert not rooflab.inspect(moved, ODD, gpu="mi300x", warps=32, **options).ok
-    assert not rooflab.inspect(moved, ODD, gpu="rx9070xt", **options).ok
+    assert not rooflab.inspect(moved, ODD, gpu="mi355x", **options).ok
 
 
 def test_a_baseline_knows_a_stop_that_moved(write):
