@@ -21,7 +21,9 @@ def test_a_reports_fields_read_as_attributes_and_items():
     report = Report({"passed": True}, [])
     assert report.passed is report["passed"] is True
     assert not hasattr(report, "failed")
-    assert "passed" in report and list(report) == ["passed"]
+    assert "passed" in report and "failed" not in report
+    with pytest.raises(TypeError, match="to_frame"):
+        list(report)
 
 
 @pytest.mark.parametrize(

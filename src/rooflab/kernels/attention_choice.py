@@ -3,7 +3,7 @@
 import torch
 
 from rooflab.hardware.target import Target
-from rooflab.kernels.launch import cdiv, family, power_of_two, with_matrix_options
+from rooflab.kernels.launch import cdiv, family, has_triton, power_of_two, with_matrix_options
 from rooflab.kernels.workload import Config, Shape
 
 # BLOCK_M, BLOCK_N, warps and stages, for head sizes up to 64, 128 and 256.
@@ -71,6 +71,9 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
         # The narrow loads of an unaligned head need more registers, and would spill.
         limit = {} if shape["D"] % 16 else {"maxnreg": 128}
         return _filling(target, shape, (128, 64, 8, 2) if size else _PREFILL[kind][size], 1) | limit
+    # Twice the queries share each block of keys, where that leaves no CU idle. Older Tritons spill with this tile.
+    if kind == "cdna4" and shape["D"] == 128 and _programs(shape, 256) >= target.multiprocessors and has_triton("3.9"):
+        return _filling(target, shape, (256, 64, 8, 2), 1)
     wider_reads = {"kpack": 2} if kind == "cdna" and size == 1 and target.architecture.kpack else {}
     return _filling(target, shape, _PREFILL[kind][size], 1) | wider_reads
 

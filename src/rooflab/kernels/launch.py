@@ -144,6 +144,11 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
         _compiled[key] = compiled[(*grid, 1, 1)[:3]], rest
 
 
+def has_triton(version: str) -> bool:
+    """Whether this one, such as "3.9", or a later one is installed."""
+    return [int(each) for each in triton.__version__.split(".")[:2]] >= [int(each) for each in version.split(".")]
+
+
 def family(target: Target) -> str:
     """Which default tiles suit `target`. Hopper and CDNA4 have much LDS, and gfx11's WMMA holds every operand twice."""
     architecture = target.architecture

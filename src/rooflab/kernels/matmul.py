@@ -10,6 +10,7 @@ from rooflab.kernels.custom_op import custom_op
 from rooflab.kernels.launch import (
     check_tensors,
     choose_config,
+    has_triton,
     with_matrix_options,
 )
 from rooflab.kernels.tile_choice import quickest, tiles_for, tiles_to_try, with_splits
@@ -52,7 +53,10 @@ def matmul_kernel(
 
 def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
     M, N, K = shape["M"], shape["N"], shape["K"]
-    return quickest(target, with_splits(target, tiles_for(target, M, dtype), M, N, K), M, N, K)
+    config = quickest(target, with_splits(target, tiles_for(target, M, dtype), M, N, K), M, N, K)
+    # Eight warps hide the largest tile's loads. They just fit their registers: not with a split, masks or Triton 3.7.
+    is_largest = config["BLOCK_M"] == config["BLOCK_N"] == 256 and "SPLIT_K" not in config
+    return config | {"num_warps": 8} if is_largest and K % 64 == N % 16 == 0 and has_triton("3.8") else config
 
 
 def search_space(target: Target, shape: Shape, dtype: torch.dtype) -> list[Config]:

@@ -3,17 +3,16 @@
 from typing import NamedTuple
 
 import torch
-import triton
 
 from rooflab.hardware.target import Target
-from rooflab.kernels.launch import cdiv, family, power_of_two
+from rooflab.kernels.launch import cdiv, family, has_triton, power_of_two
 from rooflab.kernels.tiles import MOST_PARTS
 from rooflab.kernels.workload import Config, distinct
 
 Tiles = tuple[tuple[int, ...], ...]
 """BLOCK_M, BLOCK_N, BLOCK_K, warps and stages. A shorter batch takes a shorter BLOCK_M."""
 
-_LARGEST = () if triton.__version__.startswith("3.6") else ((256, 256, 64, 4, 2),)  # Triton 3.6 spills with it.
+_LARGEST = ((256, 256, 64, 4, 2),) if has_triton("3.7") else ()  # Triton 3.6 spills with it.
 _FEW_TOKENS: dict[str, Tiles] = {
     "hopper": (
         (64, 128, 128, 8, 4), (64, 64, 128, 4, 7), (64, 32, 128, 4, 7), (32, 32, 256, 4, 5), (16, 16, 256, 2, 5),
