@@ -17,6 +17,7 @@ from rooflab.files import bundled
 from rooflab.hardware import find_gpu, software_versions
 from rooflab.kernels.workload import DTYPES, size_label
 from rooflab.measure.benchmark import prediction
+from rooflab.predict.constants import TIMER_US
 from rooflab.predict.published import PublishedRow, timings
 from rooflab.progress import progress
 from rooflab.store import Result, Row
@@ -47,6 +48,7 @@ def sample() -> list[PublishedRow]:
 
 
 def compare(row: PublishedRow) -> Row:
+    """Ours gets the same state of the caches. The published time is taken less what its timer adds."""
     shape, gpu = json.loads(row["shape"]), find_gpu(row["gpu"])
 
     def tensor(*sizes: int) -> torch.Tensor:
@@ -59,10 +61,11 @@ def compare(row: PublishedRow) -> Row:
     else:
         x, weight = tensor(shape["M"], shape["K"]), tensor(shape["N"], shape["K"])
         launches = compile_launches(ops.matmul, x, weight.T, gpu=gpu)
+    ours_us = prediction(launches)["predicted_warm_us" if row["cache"] == "warm" else "predicted_us"]
     return {
         "table": "times", "evidence": "modelled", "gpu": gpu.id, "arch": gpu.arch, "work": work_of(row),
-        "size": size_label(shape), "published_us": float(row["time_us"]), "amd_us": float(row["fitted_us"]),
-        "ours_us": float(f"{prediction(launches)['predicted_us']:.4g}"), "source": row["source"],
+        "size": size_label(shape), "published_us": round(float(row["time_us"]) - TIMER_US[row["timer"]], 2),
+        "amd_us": float(row["fitted_us"]), "ours_us": float(f"{ours_us:.4g}"), "source": row["source"],
     }  # fmt: skip
 
 

@@ -1,8 +1,15 @@
+import runpy
+import statistics
+from collections import defaultdict
+
 import pytest
 
+from rooflab.files import bundled
+from rooflab.hardware import software_versions
 from rooflab.kernels import KERNELS, find_workload
 from rooflab.measure import suite
 from rooflab.report import scores
+from rooflab.store import load_results
 
 
 @pytest.fixture
@@ -67,3 +74,23 @@ def test_a_backend_that_declines_a_shape_is_not_shown_as_an_error():
     row = {"gpu": "mi300x", "kernel": "flash_attention", "size": "gqa", "problem": None, "left_out": left_out}
     assert scores.suite_notes([row]) == ["The baseline SDPA efficient has no kernel for these inputs (gqa)."]
     assert scores.control_notes([{"gpu": "h100-sxm"}]) and not scores.control_notes([{"gpu": "h100-sxm"}, row])
+
+
+def test_what_the_chapter_says_of_amds_own_kernels():
+    [run] = load_results("against_amd")
+    speeds = defaultdict(dict)
+    for row in run.rows:
+        speeds[row["gpu"], row["work"].partition(",")[0]][row["size"]] = row["amd_us"] / row["ours_us"]
+    means = {kind: statistics.geometric_mean(each.values()) for kind, each in speeds.items()}
+    assert means.pop(("mi355x", "large matmul")) == pytest.approx(1, abs=0.05)
+    assert len(means) == 4 and all(0.8 <= each <= 0.9 for each in means.values())
+    worst = {kind: min(each, key=each.get) for kind, each in speeds.items()}
+    assert worst["rx7900xtx", "matmul"].endswith("K=64") and worst["mi355x", "small matmul"].endswith("K=6144")
+
+
+def test_the_stored_comparison_is_what_todays_code_predicts():
+    script, [run] = runpy.run_path(str(bundled("book").parent / "scripts/against_amd.py")), load_results("against_amd")
+    now, stored = script["compare"](script["sample"]()[24]), run.rows[24]
+    assert (now["size"], now["amd_us"]) == (stored["size"], stored["amd_us"])
+    tolerance = 0.05 if software_versions()["triton"] == run.triton else 1
+    assert now["ours_us"] == pytest.approx(stored["ours_us"], rel=tolerance)
