@@ -100,6 +100,7 @@ WAITING = {
     "branch": lambda gpu: bool(gpu.any()),
     "to": lambda gpu: gpu.to("cpu"),
     "nonzero": torch.nonzero,
+    "print": repr,
     "synchronize": lambda gpu: torch.cuda.synchronize(),
 }
 

@@ -1,5 +1,6 @@
 """The stand-in for ROCm, read by the parsers that were written for the real tools."""
 
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -35,6 +36,7 @@ def test_each_tool_describes_the_card(name):
         assert (identify(seen).gpu.id, seen.arch) == (gpu.id, gpu.arch), command
         assert seen.compute_units == (None if "rocm-smi" in command else gpu.compute_units // gpu.dies)
     assert output(root, "hipconfig --version").startswith("7.1.2") and output(root, "offload-arch") == f"{gpu.arch}\n"
+    assert json.loads(output(root, "amd-smi version --json"))[0]["rocm_version"] == "7.1.2"
     assert (root / ".info" / "version").read_text("utf-8") == "7.1.2\n"
 
 

@@ -116,7 +116,11 @@ def _amd_smi(gpu: Gpu, version: str) -> dict[str, str]:
         "list": {"bdf": BUS, "uuid": UUID, "node_id": 1, "partition_id": 0},
         "metric": {"mem_usage": {"total_vram": size, "used_vram": nothing, "free_vram": size}},
     }
-    answers = {"version | --version": f"AMDSMI Tool: N/A | AMDSMI Library version: N/A | ROCm version: {version}"}
+    versions = {"tool": "AMDSMI Tool", "version": "N/A", "amdsmi_library_version": "N/A", "rocm_version": version}
+    answers = {
+        "version*--json*": json.dumps([versions], indent=4),
+        "version | --version": f"AMDSMI Tool: N/A | AMDSMI Library version: N/A | ROCm version: {version}",
+    }
     for command, fields in records.items():
         record = {"gpu": 0} | fields
         answers[f"{command}*--json*"] = json.dumps([record] if command == "list" else {"gpu_data": [record]}, indent=4)

@@ -243,6 +243,8 @@ class GpuTensors(TorchFunctionMode):
         self.registered.refresh()
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
+        if name in ("__repr__", "__format__") and self.sides.of(args[0]) == "gpu":
+            refuse_in_capture("printing a tensor")
         if name in _WAITING and any(self.sides.of(each) == "gpu" for each in tensors_in(args[:1])):
             refuse_in_capture(f"{name}()")
             self._wait_for_stream()
