@@ -128,6 +128,15 @@ def test_a_configuration_that_the_first_one_hides_is_found(emulate, rules):
     assert rules(report) == {"configs-disagree"}
 
 
+def test_a_buffer_that_inductor_would_reuse_does_not_hide_an_unwritten_result(emulate, rules):
+    def model(x):
+        first = doubled(x + 1)
+        double.fn[(1,)](first, second := torch.empty_like(x), len(x), 128, MASKED=True, PTX=False)
+        return second
+
+    assert rules(emulate(lambda: compiled(model)(random(200)).sum().item())) == {"uninitialized"}
+
+
 def test_a_fallback_to_eager_is_incomplete_and_named(emulate):
     def broken(graph, inputs):
         raise ValueError("no backend today")

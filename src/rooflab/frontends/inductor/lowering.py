@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._inductor import compile_fx, config, cpu_vec_isa
+from torch._inductor.codegen.wrapper import AllocateLine
 from torch._inductor.fx_passes import joint_graph, pad_mm
+from torch._inductor.virtualized import V
 
 from rooflab.frontends.inductor.constants import RealConstants
 from rooflab.frontends.inductor.fallbacks import Fallbacks, here
@@ -28,6 +30,13 @@ _SETTINGS = {
     "triton.multi_kernel": 0,
     "cpp_wrapper": False,  # It launches the same kernels, through the GPU's runtime.
 }
+
+
+def _plan_allocation(original: Callable[..., Any], line: Any, *args: Any) -> Any:
+    """The model's own `empty` gets new memory. In a reused buffer, what no kernel wrote would look written."""
+    operators = (getattr(node.target, "_opname", "") for node in getattr(line.node, "origins", ()))
+    is_empty = any(name.removeprefix("new_").startswith("empty") for name in operators) and line.node.is_no_op()
+    return line if is_empty and line.node.get_name() not in V.graph.removed_buffers else original(line, *args)
 
 
 def install(patches: Patches, frames: FrameCompiler, tensors: GpuTensors, fallbacks: Fallbacks) -> None:
@@ -54,6 +63,7 @@ def install(patches: Patches, frames: FrameCompiler, tensors: GpuTensors, fallba
     patches.wrap(cpu_vec_isa.VecISA, "check_build", probe_the_cpu)
     for name, value in _SETTINGS.items():
         force(patches, config, name, value)
+    patches.wrap(AllocateLine, "plan", _plan_allocation)
     patches.wrap(compile_fx, "_compile_fx_inner", lower)
     patches.wrap(joint_graph.UniformValueConstantFolder, "run", with_constants)
     patches.set(pad_mm, "_should_pad", lambda *args, **kwargs: config.force_shape_pad)
