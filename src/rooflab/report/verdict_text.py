@@ -16,6 +16,7 @@ from rooflab.verdict import Entry, Outcome
 
 _LISTED, _MOST_LINES, _MOST_EXPLANATIONS = 5, 10, 24
 _SHOWN_ELSEWHERE = ("finding", "kernel left out", "explanation")
+_STOPS: dict[str, str] = {"failed": "failed", "unchecked": "incomplete"}
 _TESTS = {
     "test": "passed", "test without a launch": "passed without a launch", "skipped test": "skipped",
     "expected failure": "failed as expected",
@@ -33,7 +34,7 @@ def _some(items: Iterable[str]) -> str:
 
 def _lines(entries: Sequence[Entry], label: str) -> list[str]:
     lines = [f"{label}{entry}" for entry in entries[:_MOST_LINES]]
-    return lines + [f"And {len(entries) - _MOST_LINES:,} more: see --json."] * (len(entries) > _MOST_LINES)
+    return lines + [f"{label}{len(entries) - _MOST_LINES:,} more, in --json."] * (len(entries) > _MOST_LINES)
 
 
 def _basis(account: Sequence[Entry], launches: Sequence[Launch], settings: Settings) -> Iterator[str]:
@@ -49,10 +50,10 @@ def _basis(account: Sequence[Entry], launches: Sequence[Launch], settings: Setti
         yield f"{_counted(len(lines), 'line')} unchecked"
     if accepted := {each for launch in launches for each in launch.accepted}:
         yield f"{_counted(len(accepted), 'finding')} ignored by a comment"
-    tests = Counter("failed" if is_stop(each) else _TESTS[each.kind] for each in account if each.kind in _TESTS)
+    tests = Counter(_STOPS.get(each.status, _TESTS[each.kind]) for each in account if each.kind in _TESTS)
     if tests:
         yield f"of {_counted(tests.total(), 'test')}, " + ", ".join(
-            f"{tests[how]:,} {how}" for how in ("failed", *_TESTS.values()) if tests[how]
+            f"{tests[how]:,} {how}" for how in (*_STOPS.values(), *_TESTS.values()) if tests[how]
         )
 
 
