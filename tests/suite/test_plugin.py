@@ -27,6 +27,11 @@ def copy(x, y, n):
     i = tl.arange(0, 128)
     tl.store(y + i, tl.load(x + i), mask=i < n)
 
+@triton.autotune([triton.Config({"BLOCK": 128}), triton.Config({"BLOCK": 64})], key=[])
+@triton.jit
+def fill(y, BLOCK: tl.constexpr):
+    tl.store(y + tl.arange(0, BLOCK), 1.0)
+
 def copied(length, n=None):
     x = torch.ones(length, device="cuda", dtype=torch.float16)
     copy[(1,)](x, y := torch.empty_like(x), n or length)
@@ -34,7 +39,7 @@ def copied(length, n=None):
 """
 SUITE = """
 import contextlib, multiprocessing, time, unittest, pytest, torch
-from kernels import copied
+from kernels import copied, fill
 
 def test_right(): assert copied(128).sum() == 128
 def test_overrun(): assert copied(100).sum() == 100
@@ -61,6 +66,13 @@ def test_rooflab_trips(monkeypatch):
 @pytest.fixture
 def overrun(): copied(100)
 def test_fixture(overrun): pass
+@pytest.fixture(scope="module")
+def shared(): copied(100)
+def test_shared(shared): pass
+def test_shared_again(shared): pass
+@pytest.mark.xfail
+def test_known_tuner(): fill[(1,)](torch.zeros(128, device="cuda"))
+def test_same_tuner(): test_known_tuner()
 def test_child():
     (child := multiprocessing.get_context("fork").Process(target=copied, args=(100,))).start()
     child.join()
@@ -70,10 +82,10 @@ class TestOld(unittest.TestCase):
 VERDICTS = {
     **dict.fromkeys(["right", "right_again"], "passed"),
     **dict.fromkeys(["overrun", "same_overrun", "wrong_too", "skips_late", "fixture", "child", "case"], "failed"),
-    **dict.fromkeys(["unwritten", "same_unwritten"], "failed"),
+    **dict.fromkeys(["unwritten", "same_unwritten", "shared", "shared_again", "same_tuner"], "failed"),
     "no_launch": "passed without a launch",
     "skipped": "skipped",
-    "known": "expected failure",
+    **dict.fromkeys(["known", "known_tuner"], "expected failure"),
     **dict.fromkeys(["falls_back", "needs_the_runtime", "rooflab_trips"], "incomplete"),
 }
 PYTEST = ["-m", "pytest", "-p", "rooflab.frontends.pytest_plugin"]
@@ -117,8 +129,8 @@ def test_each_test_has_its_own_verdict(run, tmp_path, workers):
     assert overrun.get("message") == "Failed on the mi300x: out-of-bounds at kernels.py:9"
     assert "reads element 100 of `x`" in overrun.text and "reads element 100" in both.text and "== 0" in both.text
     assert f"\n::error file={tmp_path.name}/kernels.py,line=9,title=out-of-bounds in copy::" in done.out
-    assert "of 17 tests, 12 failed, 2 passed, 1 passed without a launch, 1 skipped" in done.out
-    assert "narrow-loads" not in done.out and "Not checked: the process" not in done.out
+    assert "of 21 tests, 12 failed, 3 incomplete, 2 passed, 1 passed without a launch, 1 skipped" in done.out
+    assert "--json" not in done.out and "narrow-loads" not in done.out and "Not checked: the process" not in done.out
 
 
 def test_emulate_uses_the_plugin_and_names_each_findings_tests(run):
@@ -128,13 +140,41 @@ def test_emulate_uses_the_plugin_and_names_each_findings_tests(run):
     named = {
         test.rpartition("::test_")[2] for each in findings if each["severity"] == "error" for test in each["tests"]
     }
-    assert named == {"overrun", "same_overrun", "wrong_too", "skips_late", "fixture", "child", "case"}
+    assert named == {name for name, verdict in verdicts(done.cases).items() if verdict == "failed"}
 
 
 def test_a_fault_outside_the_tests_is_red_in_junit_too(run):
     done = run("from kernels import *\ncopied(100)\ndef test_right(): copied(128)\n", *PLUGIN)
     assert done.status == 1 and "1 failed, 1 passed" in done.out
     assert "out-of-bounds" in done.cases["rooflab"].find("failure").text
+
+
+COMPILED = """
+import pytest, torch
+from kernels import copied
+
+def broken(graph, inputs): raise ValueError
+add = torch.compile(lambda x: x + 1, backend="eager", dynamic=False)
+fails = torch.compile(lambda x: x + 2, backend=broken)
+lookup = torch.compile(lambda table, rows: table[rows], options={"triton.autotune_pointwise": False})
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_limit(size):
+    with torch._dynamo.config.patch(recompile_limit=1):
+        add(copied(128)[:size])
+@pytest.mark.parametrize("_", [1, 2])
+def test_hidden(_):
+    with torch._dynamo.config.patch(suppress_errors=True):
+        fails(copied(128))
+def test_index(): lookup(copied(128), torch.tensor([1, 128], device="cuda"))
+"""
+
+
+def test_each_test_that_falls_back_to_eager_is_incomplete_and_a_finding_is_on_the_models_line(run, tmp_path):
+    done = run(COMPILED, *PLUGIN, GITHUB_ACTIONS="true", GITHUB_WORKSPACE=str(tmp_path))
+    eager = dict.fromkeys(["limit[2]", "limit[3]", "hidden[1]", "hidden[2]"], "incomplete")
+    assert verdicts(done.cases) == {"limit[1]": "passed", "index": "failed"} | eager, done.out
+    assert "\n::error file=test_it.py,line=8,title=out-of-bounds in triton_" in done.out
 
 
 def test_the_time_limit_ends_a_test_but_not_a_debugger(run):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from rooflab.checks.rules import Finding
-from rooflab.frontends.stand_in import Event, FoundIn, Placeholder, Progress, Tell, Withdrawn
+from rooflab.frontends.stand_in import Event, FoundIn, JUnitFile, Placeholder, Progress, Tell, Withdrawn
 from rooflab.hardware import Gpu
 from rooflab.isa.places import Place
 from rooflab.launch import DistinctLaunches, Launch, OperatorCall
@@ -75,6 +75,7 @@ class Run:
     is_only_code: bool = False
     launches: DistinctLaunches = field(default_factory=DistinctLaunches)
     operators: Counter[OperatorCall] = field(default_factory=Counter)
+    junit_files: set[str] = field(default_factory=set)
     _entries: dict[Hashable, Entry] = field(default_factory=dict)
     _tests: dict[Hashable, set[str]] = field(default_factory=dict)
 
@@ -104,6 +105,8 @@ class Run:
             self.placeholders.append(event.place)
         elif isinstance(event, FoundIn):
             self._tests.setdefault(event.key, set()).add(event.test)
+        elif isinstance(event, JUnitFile):
+            self.junit_files.add(event.path)
 
 
 def telling(run: Run, show: Callable[[str], None]) -> Tell:

@@ -21,7 +21,7 @@ from rooflab.backends.events import Receiver, Run, Sender, telling
 from rooflab.backends.terminal import lent_terminal, take_terminal
 from rooflab.errors import MachineError, RooflabError, is_out_of_host_memory, machine_error
 from rooflab.frontends.rocm.home import with_rocm
-from rooflab.frontends.stand_in import Event, Progress, Tell, ending
+from rooflab.frontends.stand_in import ACTIVE, Event, JUnitFile, Progress, Tell, ending
 from rooflab.hardware import Gpu
 from rooflab.hardware.target import require_triton
 from rooflab.hardware.versions import torch_runtime
@@ -199,6 +199,7 @@ def run_module(name: str, arguments: Sequence[str]) -> None:
 def _run_tests(arguments: Sequence[str]) -> None:
     """Each failing test has an entry of its own, so the exit status matters only if it has another cause."""
     import pytest
+    from _pytest.junitxml import xml_key
 
     class Failures:
         count = 0
@@ -207,6 +208,10 @@ def _run_tests(arguments: Sequence[str]) -> None:
             self.count += report.failed
 
         pytest_collectreport = pytest_runtest_logreport
+
+        def pytest_sessionstart(self, session: Any) -> None:
+            if junit := session.config.stash.get(xml_key, None):
+                ACTIVE[-1].tell(JUnitFile(junit.logfile))
 
     status = pytest.main(list(arguments), plugins=[failures := Failures()])
     if status == pytest.ExitCode.USAGE_ERROR:

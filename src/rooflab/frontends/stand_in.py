@@ -67,7 +67,13 @@ class FoundIn(NamedTuple):
         return launch.request.kernel, given, finding.rule, finding.severity, finding.file, finding.line
 
 
-Event = Launch | OperatorCall | Entry | Withdrawn | Placeholder | Progress | FoundIn
+class JUnitFile(NamedTuple):
+    """pytest writes its JUnit report to this path."""
+
+    path: str
+
+
+Event = Launch | OperatorCall | Entry | Withdrawn | Placeholder | Progress | FoundIn | JUnitFile
 Tell = Callable[[Event], None]
 
 
@@ -104,6 +110,9 @@ class StandIn:
         self.streams = Streams()
         # Gives what child processes have told since it was last called. They tell the whole run by another way.
         self.news_of_children: Callable[[], list[Event]] = list
+        # Each undoes a record that spares later calls a check. A test that has met a fault runs those that it added,
+        # so that the next test meets the fault too.
+        self.forgetters: list[Callable[[], object]] = []
 
     def launch(self, call: Call) -> Any:
         """Make the launch, and give its CompiledKernel."""

@@ -1,7 +1,9 @@
 """The verdict of one test, by the same rule as that of a whole run, and what its report says."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from rooflab.backends.base import Settings
@@ -59,6 +61,15 @@ def _launch_lines(records: list[Mapping[str, Any]]) -> Iterator[str]:
         yield f"Launch #{number}: {record['kernel']}, grid {record['grid']}, {given}"
 
 
+def _whose(finding: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
+    """A generated kernel's file is in no repository, so its finding is listed on the model's first line."""
+    folder, path = os.environ.get("TORCHINDUCTOR_CACHE_DIR"), Path(finding["file"]).resolve()
+    if not (record["model_lines"] and folder and path.is_relative_to(Path(folder).resolve())):
+        return {"kernel": record["kernel"]}
+    file, _, line = record["model_lines"][0].rpartition(":")
+    return {"kernel": record["kernel"], "file": file, "line": int(line)}
+
+
 def judge(run: Run, settings: Settings, baseline: Baseline | None) -> Judgement:
     if not run.launches and not run.entries:
         return Judgement([], [], "")
@@ -73,7 +84,7 @@ def judge(run: Run, settings: Settings, baseline: Baseline | None) -> Judgement:
         | {"findings": [each for each in record["findings"] if each.get("new", True) and _is_shown(each, settings)]}
         for record in report.data["launches"]
     ]
-    findings = [each | {"kernel": record["kernel"]} for record in records for each in record["findings"]]
+    findings = [each | _whose(each, record) for record in records for each in record["findings"]]
     lines = [*_launch_lines(records)]
     lines += [f"{_LABELS[each.status]}{each}" for each in account if each.kind != "finding"]
     blocks = repr(finding_blocks(records, [record["calls"] for record in records], every=False))

@@ -26,11 +26,10 @@ from rooflab.process import check_timeout, share_cores
 from rooflab.report.inspection import inspection
 from rooflab.report.launches import finding_blocks
 from rooflab.suite.judging import without_advice
+from rooflab.suite.junit import WHOLE_RUN, fail_junit
 from rooflab.suite.summary import Summary
 from rooflab.suite.verdicts import Verdicts
 from rooflab.verdict import Entry
-
-_WHOLE_RUN = "rooflab"
 
 
 def _settings(options: Any) -> Settings:
@@ -94,12 +93,11 @@ class _WholeRun:
     def _fail(self, session: pytest.Session, text: str) -> None:
         """For a fault that belongs to no test. It gets a failed test of its own, so that nothing shows green."""
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        report = pytest.TestReport(_WHOLE_RUN, (_WHOLE_RUN, None, "the whole run"), {}, "failed", text, "call")
+        report = pytest.TestReport(WHOLE_RUN, (WHOLE_RUN, None, "the whole run"), {}, "failed", text, "call")
         if reporter := session.config.pluginmanager.getplugin("terminalreporter"):
             reporter.stats.setdefault("failed", []).append(report)
-        if junit := session.config.stash.get(xml_key, None):  # It has written its file already, and does so again.
-            junit.pytest_runtest_logreport(report)
-            junit.pytest_sessionfinish()
+        if junit := session.config.stash.get(xml_key, None):  # It has written its file already.
+            fail_junit(junit.logfile, text)
 
 
 def _backend(config: pytest.Config, summary: Summary) -> Backend | None:

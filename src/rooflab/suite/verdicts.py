@@ -31,19 +31,43 @@ class Verdicts:
         self._run = Run(backend.gpu)  # What has happened since the last report.
         self._launches_before, self._has_launched = 0, False
         self._entered: Entry | None = None  # The running test's own.
+        self._set_up_now: dict[object, Run] = {}  # What each fixture that is being set up has done so far.
+        self._shared: dict[object, Run] = {}  # The same, for those that an earlier test has set up.
+        self._set_up_by_test: dict[object, Run] = {}
 
     def hear(self, event: Event) -> None:
         if isinstance(event, Launch):
             event = without_advice(event, self._backend.settings)
         if not isinstance(event, Progress):  # pytest shows its own.
             self._tell(event)
-            self._run.add(event)
+            for run in (self._run, *self._set_up_now.values()):
+                run.add(event)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:
+        self._shared.pop(fixturedef, None)
+        if fixturedef.scope == "function":
+            return (yield)
+        self._set_up_now[fixturedef] = Run(self._backend.gpu)
+        try:
+            return (yield)
+        finally:
+            self._set_up_by_test[fixturedef] = self._set_up_now.pop(fixturedef)
+
+    def _add_shared_fixtures(self, item: pytest.Item) -> None:
+        """A fixture's launches count for every test that uses it, although only the first one sets it up."""
+        used = getattr(getattr(item, "_request", None), "_fixture_defs", {}).values()
+        for launch in (launch for each in used if each in self._shared for launch in self._shared[each].launches):
+            self._has_launched = True
+            if launch.errors:
+                self._run.add(launch)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self) -> Generator[None, None, None]:
         self._backend.news_of_children()  # What happened between tests counts only for the whole run.
         self._run, self._has_launched = Run(self._backend.gpu), False
         self._launches_before, self._entered = self._backend.launches, None
+        self._shared, self._set_up_by_test = self._shared | self._set_up_by_test, {}
         with self._limit.applied():
             return (yield)
 
@@ -70,6 +94,8 @@ class Verdicts:
         elif call.when == "setup" and report.passed:
             return report  # Its fixtures are judged with the test.
         self._backend.expects_failure |= hasattr(report, "wasxfail")
+        if call.when == "call":
+            self._add_shared_fixtures(item)
         run = self._settled(item, None if report.skipped else error)
         # A dry run examines launches in the background, so its findings count only for the whole run.
         settings = self._backend.settings
@@ -106,6 +132,10 @@ class Verdicts:
         for event in self._backend.news_of_children():
             self._run.add(without_advice(event, self._backend.settings) if isinstance(event, Launch) else event)
         run, self._run = self._run, Run(self._backend.gpu)
+        if any(each.status != "checked" for each in run.entries) or any(map(_has_error, run.launches)):
+            for forget in self._backend.forgetters:
+                forget()
+        self._backend.forgetters.clear()
         self._has_launched |= self._backend.launches > self._launches_before
         for launch in run.launches if self._backend.settings.emulate else ():
             self._has_launched |= launch.calls > 0  # Perhaps in a child.
@@ -163,6 +193,11 @@ class Verdicts:
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str) -> None:
         self._tell(Entry("test", "unchecked", f"{crashitem}: its process crashed", is_exit_status=True))
+
+
+def _has_error(launch: Launch) -> bool:
+    """Also one that is excused."""
+    return any(RULES[each.rule][0] == "error" for each in launch.findings)
 
 
 def _has_excused_error(run: Run) -> bool:

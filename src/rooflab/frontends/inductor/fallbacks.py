@@ -33,7 +33,11 @@ def _reason(error: BaseException) -> str:
 
 class Fallbacks:
     def __init__(self, stand_in: StandIn) -> None:
-        self._stand_in, self._tell = stand_in, functools.cache(stand_in.tell)
+        self._stand_in, self._told = stand_in, dict[Entry, Entry]()
+
+    def _tell(self, entry: Entry) -> None:
+        """Each test that meets it hears of it. The account has it once, since it keeps its first key."""
+        self._stand_in.tell(self._told.setdefault(entry, entry))
 
     def cannot_start(self, error: Exception) -> NoReturn:
         what = f"torch.compile cannot be set up for an absent GPU with torch {torch.__version__} ({_reason(error)})"
@@ -62,8 +66,13 @@ class Fallbacks:
         self.failed(_named(code), error)
 
     def frame_failed(self, code: CodeType, error: Exception) -> None:
+        from torch._C._dynamo.eval_frame import set_code_exec_strategy
         from torch._dynamo import exc
+        from torch._dynamo.types import FrameAction, FrameExecStrategy
 
+        # Dynamo does not try such code again, so later tests would run it eagerly with no sign of that.
+        as_at_first = FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT)
+        self._stand_in.forgetters.append(functools.partial(set_code_exec_strategy, code, as_at_first))
         if "recompile limit" in str(error).lower() or type(error).__name__ == "RecompileLimitExceeded":
             what = f"{_named(code)} reached Dynamo's recompile limit, and then ran without generated kernels"
             remedy = "raise torch._dynamo.config.recompile_limit, or call torch.compiler.reset() between cases"

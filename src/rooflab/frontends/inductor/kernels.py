@@ -70,7 +70,7 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
 
 class InductorKernels:
     def __init__(self, patches: Patches, stand_in: StandIn) -> None:
-        self._stand_in, self._tell = stand_in, functools.cache(stand_in.tell)
+        self._stand_in, self._descent = stand_in, Entry("configuration", "named", _DESCENT)
         self.provenances = Provenances(patches)
         self._prepared: weakref.WeakKeyDictionary[Any, _Prepared] = weakref.WeakKeyDictionary()
         patches.set(CachingAutotuner, "precompile", nothing)
@@ -94,7 +94,7 @@ class InductorKernels:
     def _neighbours(self, tuner: Any, start: Any) -> list[Any]:
         """What coordinate descent tries if no step improves on the start."""
         tried: list[Any] = []
-        self._tell(Entry("configuration", "named", _DESCENT))
+        self._stand_in.tell(self._descent)
         tuner.coordesc_tuner.autotune(lambda config: tried.append(config) or 1.0, start, 1.0)  # type: ignore[func-returns-value]
         return tried
 
@@ -192,6 +192,7 @@ class InductorKernels:
         is_first = prepared.winner is None or not self._stand_in.remembers_winners
         if is_first or size not in prepared.sizes:
             prepared.sizes.add(size)
+            self._stand_in.forgetters.append(functools.partial(prepared.sizes.discard, size))
             zeroed = tuner.reset_to_zero_arg_names if is_first else ()
             tuning, ran = self.time_all(calls, tuner.mutated_arg_names, zeroed, again=not is_first)
             if is_first:

@@ -63,6 +63,7 @@ def install(patches: Patches, kernels: InductorKernels, stand_in: StandIn, tenso
                 torch.random.fork_rng(devices=[]),
             ):
                 searched[key] = search(templates, lambda: cache.get_inputs(templates, nodes, layout, generators))
+            stand_in.forgetters.append(lambda: searched.pop(key, None))
         return dict.fromkeys(choices, _LAST) | dict(zip(templates, searched.get(key, ()), strict=True))
 
     patches.wrap(AlgorithmSelectorCache, "do_autotuning", do_autotuning)

@@ -72,7 +72,9 @@ class Autotuners:
             try:
                 if tuner.cache and len(searched.configs) > 1 and size not in searched.sizes:
                     self._compare_again(tuner, searched, args, kwargs)
-                searched.sizes.add(size)
+                if size not in searched.sizes:
+                    searched.sizes.add(size)
+                    self._stand_in.forgetters.append(functools.partial(searched.sizes.discard, size))
                 self._search = self._new_search(tuner, searched)
                 return self._run(tuner, *args, **kwargs)
             finally:
