@@ -148,6 +148,17 @@ def test_right_code_agrees_with_its_source(emulate, dtype):
     assert report.explanations == [f"Launch 1 (assorted) {AGREES}."]
 
 
+def test_a_compiled_reduction_agrees_with_its_source_and_names_the_models_line(emulate):
+    """Inductor's functions for `max` make a tensor of each scalar, to ask for its type."""
+
+    def script():
+        x = torch.arange(64.0, device="cuda").sin()
+        torch.testing.assert_close(torch.compile(lambda x: x.argmax())(x), x.argmin())
+
+    _, made, blame = emulate(script).explanations
+    assert "test_blame.py:" in made and blame.endswith(f"{AGREES}.")
+
+
 @pytest.mark.wide
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("gpu", ["mi300x", "gfx1100"])

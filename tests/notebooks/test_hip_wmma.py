@@ -22,8 +22,9 @@ def test_mixed_layouts_are_wrong_only_on_random_data(tables):
     assert [(row["wrong"], row["faults"]) for row in tables["mixed"]] == [(0, []), (1344, []), (0, []), (1536, [])]
 
 
-def test_double_k_gains_nothing_where_latency_binds(tables):
-    _, single, double = tables["times"]
-    assert single["predicted_bound"] == double["predicted_bound"] == "latency"
-    assert abs(single["predicted_us"] / double["predicted_us"] - 1) < SMALLEST_GAIN
-    assert all(row["predicted_us"] >= row["floor_us"] for row in tables["triton_times"])
+def test_double_k_relieves_the_cache_and_triton_leads_only_on_rdna3(tables):
+    (v1, single, double), (triton_v1, triton_v2) = tables["times"], tables["triton_times"]
+    assert (single["predicted_bound"], double["predicted_bound"]) == ("cache", "latency")
+    assert single["predicted_us"] > SMALLEST_GAIN * double["predicted_us"] > 1.5 * double["floor_us"]
+    assert v1["predicted_us"] > 1.5 * triton_v1["predicted_us"]
+    assert triton_v2["predicted_us"] > double["predicted_us"] and triton_v2["predicted_bound"] == "lds"

@@ -31,4 +31,4 @@ def test_each_cure_saves_a_little_time_and_has_its_price(tables):
 def test_the_good_order_of_an_operand_depends_on_its_type(tables):
     counts = [row["conflicts"] for row in tables["matmuls"]]
     assert counts[1] == counts[2] == 0 and min(counts[0], counts[3]) > 10**6
-    assert "bank conflicts make" in tables["matmuls"][3]["finding"]
+    assert [bool(row["finding"]) for row in tables["matmuls"]] == [False, False, False, True]

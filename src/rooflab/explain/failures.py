@@ -65,6 +65,8 @@ def about_value(wrong: WrongValue, writer: Store | OperatorChange | None) -> Tol
         yield explanation(f"{subject[0].upper()}{subject[1:]} is {values}. It {authorship(writer, bool(wrong.name))}.")
     elif writer is None:
         yield explanation(f"{name[0].upper()}{name[1:]}, which reached the host, {authorship(writer)}.")
+    if isinstance(writer, Store) and (lines := writer.recording.launch.request.model_lines):
+        yield explanation(f"torch.compile made that launch from {', '.join(lines)}.")
     if isinstance(wrong.value, float) and not math.isfinite(wrong.value) and writer:
         births, before = trail_of(writer)
         if births:

@@ -150,6 +150,11 @@ class Evaluator:
             along = "xyz".index(statement.text.split()[1])
             return integers((self._program if name == "get_program_id" else self._grid)[along], "i32")
         first, *rest = operands or [undefined("i1", ())]
+        if self._is_regrouped and name in ("splat", "unsplat"):
+            # In the function of a reduction, each scalar stands for many. So does a tensor of one element.
+            if math.prod(shape) > 1:
+                raise Undecided("the function of a reduction or a scan makes a tensor")
+            return first
         if name in ("splat", "broadcast"):
             return first.moved(lambda each: np.broadcast_to(each, shape))
         if name in ("cat", "join"):
@@ -197,7 +202,9 @@ class Evaluator:
 
     def _combine(self, statement: Statement, operands: Values, scope: Variables) -> Values:
         """It is evaluated in two orders, since nothing says that its function gives one answer for all."""
-        [axis], before, self._is_regrouped = statement.numbers("axis"), self._is_regrouped, True
+        if self._is_regrouped:
+            raise Undecided("the function of a reduction or a scan has another in it")
+        [axis], self._is_regrouped = statement.numbers("axis"), True
         step = -1 if statement.attribute("reverse") == "true" else 1
         rows = [each.moved(lambda end: np.moveaxis(end, axis, 0)[::step]) for each in operands]
         count = len(rows[0].low)
@@ -234,7 +241,7 @@ class Evaluator:
             where = f" at {display_path(place.file)}:{place.line}" if place else ""
             what, needs = ("reduction", "associative and commutative") if is_reduction else ("scan", "associative")
             raise OrderDependent(f"the function of the {what}{where} is not {needs}")
-        self._is_regrouped = before
+        self._is_regrouped = False
         return [self._with_terms(hull(*pair), _REGROUPED_ULPS) for pair in zip(one, other, strict=True)]
 
     def _access(self, statement: Statement, pointers: Ranges, *rest: Ranges) -> Values:
