@@ -149,6 +149,12 @@ def test_a_fault_outside_the_tests_is_red_in_junit_too(run):
     assert "out-of-bounds" in done.cases["rooflab"].find("failure").text
 
 
+def test_emulate_leaves_no_green_junit_file_for_a_run_that_fails(run):
+    text = "from kernels import *\ncopied(100)\ndef test_right(): copied(128)\n"
+    done = run(text, *EMULATE, "-m", "pytest", "test_it.py")
+    assert done.status == 1 and done.cases["rooflab"].find("failure").get("message").startswith("Failed: 1 error")
+
+
 COMPILED = """
 import pytest, torch
 from kernels import copied

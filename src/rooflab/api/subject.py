@@ -26,6 +26,7 @@ from rooflab.process import check_timeout
 from rooflab.progress import progress
 from rooflab.report.baseline import Baseline
 from rooflab.report.inspection import Inspection, inspection
+from rooflab.suite.junit import fail_junit
 from rooflab.user_code import parse, read_source
 
 CANDIDATE_TIMEOUT_S = 300
@@ -68,7 +69,10 @@ def examine(
             samples = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rooflab-")))
             settings = replace(settings, questions=replace(settings.questions, samples=samples))
         name, done = _run(subject, kind, (args, kwargs), module, shape, cflags, gpus, settings, timeout_s)
-        return inspection(name, done, settings, strict, ignored, old)
+        report = inspection(name, done, settings, strict, ignored, old)
+    for path in {path for run in done for path in run.junit_files if not report.passed}:
+        fail_junit(path, repr(report.tables[-1]))
+    return report
 
 
 def _run(
