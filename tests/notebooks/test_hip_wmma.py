@@ -27,4 +27,5 @@ def test_double_k_relieves_the_cache_and_triton_leads_only_on_rdna3(tables):
     assert (single["predicted_bound"], double["predicted_bound"]) == ("cache", "latency")
     assert single["predicted_us"] > SMALLEST_GAIN * double["predicted_us"] > 1.5 * double["floor_us"]
     assert v1["predicted_us"] > 1.5 * triton_v1["predicted_us"]
-    assert triton_v2["predicted_us"] > double["predicted_us"] and triton_v2["predicted_bound"] == "lds"
+    assert 1 / SMALLEST_GAIN < triton_v2["predicted_us"] / double["predicted_us"] < SMALLEST_GAIN
+    assert triton_v2["predicted_bound"] == "vector"
