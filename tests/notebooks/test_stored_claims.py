@@ -9,7 +9,7 @@ from rooflab.hardware import find_gpu
 from rooflab.store.stored import read_result
 
 QUOTES = []
-NO_CLAIM = ("A kernel has passed on an H100, or in Triton's interpreter",)
+NO_CLAIM = ("A kernel has passed on an H100, or in Triton's interpreter", "Here are six short kernels")
 
 
 def paragraphs(notebook):

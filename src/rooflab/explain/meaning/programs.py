@@ -31,7 +31,7 @@ from rooflab.explain.meaning.stores import RangeMemory, SourceStore
 from rooflab.isa.places import Place, display_path
 
 Values = list[Ranges]
-Variables = dict[str, Ranges]
+NamedValues = dict[str, Ranges]
 _ENDS = ("tt.return", "scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return")
 _NO_EFFECT = ("tt.print", "tt.assert", "gpu.barrier", "ttg.barrier", "llvm.intr.assume")
 # A sum that the compiler may regroup is evaluated in one order, and each of its steps gets this much more room.
@@ -70,7 +70,7 @@ class Evaluator:
         with np.errstate(all="ignore"):
             self._region(self._functions[""], self._arguments, {})
 
-    def _region(self, region: list[BasicBlock], given: Values, scope: Variables) -> Values:
+    def _region(self, region: list[BasicBlock], given: Values, scope: NamedValues) -> Values:
         block = region[0]
         while True:
             scope.update(zip((name for name, _ in block.parameters), given, strict=False))
@@ -95,7 +95,7 @@ class Evaluator:
             else:
                 return []
 
-    def _statement(self, statement: Statement, scope: Variables) -> Values:
+    def _statement(self, statement: Statement, scope: NamedValues) -> Values:
         name = statement.name
         if name in ("scf.for", "scf.while"):
             return self._loop(statement, scope)
@@ -118,7 +118,7 @@ class Evaluator:
             return [operands[0].moved(lambda each, side=side: each[..., side]) for side in (0, 1)]  # type: ignore[misc]
         return [] if name in _NO_EFFECT else [self._value(statement, operands)]
 
-    def _loop(self, statement: Statement, scope: Variables) -> Values:
+    def _loop(self, statement: Statement, scope: NamedValues) -> Values:
         if statement.name == "scf.while":
             names, carried = statement.operands[::2], [scope[each] for each in statement.operands[1::2]]
             while True:
@@ -200,7 +200,7 @@ class Evaluator:
             result, ulps * FLOATS[result.kind].eps * sum(each.size for each in (operands if is_sum else [result]))
         )
 
-    def _combine(self, statement: Statement, operands: Values, scope: Variables) -> Values:
+    def _combine(self, statement: Statement, operands: Values, scope: NamedValues) -> Values:
         """It is evaluated in two orders, since nothing says that its function gives one answer for all."""
         if self._is_regrouped:
             raise Undecided("the function of a reduction or a scan has another in it")
