@@ -219,7 +219,7 @@ def test_code_for_the_host_does_not_serve_the_gpu(emulate):
 
 def test_a_constant_stays_on_the_gpu_and_a_fused_operator_stays_whole(emulate):
     def model(x):
-        return F.rms_norm(x, (16,)), torch.tensor(0.5, device="cuda").exp()
+        return F.rms_norm(x, (16,)), torch.tensor(0.5, device="cuda").exp(), x * 0
 
     def step():
         x = random(4, 16)

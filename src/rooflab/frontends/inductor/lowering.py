@@ -65,5 +65,6 @@ def install(patches: Patches, frames: FrameCompiler, tensors: GpuTensors, fallba
         force(patches, config, name, value)
     patches.wrap(AllocateLine, "plan", _plan_allocation)
     patches.wrap(compile_fx, "_compile_fx_inner", lower)
-    patches.wrap(joint_graph.UniformValueConstantFolder, "run", with_constants)
+    for method in ("__init__", "run"):  # The first folds `x * 0`.
+        patches.wrap(joint_graph.UniformValueConstantFolder, method, with_constants)
     patches.set(pad_mm, "_should_pad", lambda *args, **kwargs: config.force_shape_pad)
