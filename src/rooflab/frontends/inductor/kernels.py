@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._inductor.runtime.hints import HeuristicType
@@ -31,11 +32,20 @@ _DESCENT = "of Inductor's coordinate descent, which follows a card's timings, on
 _numbers = itertools.count()
 
 
+def _with_assertions(tuner: Any, config: Any) -> Any:
+    create = tuner._create_compile_meta
+    with mock.patch.object(tuner, "_create_compile_meta", lambda config: create(config) | {"debug": True}):
+        return tuner._precompile_config(config).kernel
+
+
 class _Configuration:
     """One configuration of a kernel, compiled when it is first needed."""
 
     def __init__(self, tuner: Any, config: Any) -> None:
-        self.config, self.constants = config, tuner._create_compile_meta(config)["constants"]
+        meta = tuner._create_compile_meta(config)
+        self.config, self.constants = config, meta["constants"]
+        drops_assertions = "tl.device_assert(" in tuner.fn.src and not meta["debug"]
+        self.asserting = functools.cache(lambda: _with_assertions(tuner, config)) if drops_assertions else None
         self.grid = GridExpr.from_meta(tuner.inductor_meta, config)
         self.result = functools.cache(functools.partial(tuner._precompile_config, config))
 
@@ -144,7 +154,8 @@ class InductorKernels:
             options |= {"num_warps": each.config.num_warps, "num_stages": each.config.num_stages}
             place = generated.original(place_of(kernel))
             call = Call(kernel.__name__, place, values, (*constexprs, *tiles), options, None, each.binary, kernel)
-            calls.append(replace(call, generated=generated).over(each.grid.eval_slow(dict(given))))
+            call = replace(call, generated=generated, compile_asserting=None if generated.copies else each.asserting)
+            calls.append(call.over(each.grid.eval_slow(dict(given))))
         return calls
 
     def _timing_run(self, call: Call, changed: Sequence[str], zeroed: Sequence[str]) -> None:

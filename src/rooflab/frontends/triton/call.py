@@ -22,7 +22,8 @@ class Call:
 
     `compile` gives Triton's CompiledKernel. `kernel` is None for code that was compiled from IR. `autotune` has the
     `config` that an autotuner is trying, and the number of the autotuner's `call`. `refusal` is what Triton's launcher
-    raises for this grid. A kernel that torch.compile wrote is `generated`.
+    raises for this grid. A kernel that torch.compile wrote is `generated`. If `compile` leaves its assertions
+    out, `compile_asserting` gives a build that has them.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Call:
     is_timing_run: bool = False
     refusal: Exception | None = None
     generated: Generated | None = None
+    compile_asserting: Callable[[], Any] | None = None
 
     @classmethod
     def of(cls, kernel: Any, args: tuple, kwargs: dict[str, Any], grid: Any, compile: Callable[[], Any]) -> "Call":
