@@ -100,6 +100,19 @@ def test_a_finding_names_the_generated_line_and_the_models(command):
     assert f"test_torch_compile.py:{line_of('table[rows].relu()')}" in finding and "aten.index" in finding
 
 
+def test_a_wrong_index_within_the_tensor_is_found_although_rocm_drops_the_assertion(emulate, rules):
+    def script(*columns):
+        add, table = compiled(lambda table, at: table.scatter_add_(1, at, at * 0 + 1.0)), torch.ones(2, 8).cuda()
+        for column in columns:
+            add(table, torch.tensor([[0, column]], device="cuda"))
+        assert table.sum() == 16 + 2 * len(columns)
+
+    assert emulate(script, 7, 3).passed
+    report = emulate(script, 7, 15)
+    assert rules(report) == {"device-assert"} and not report.stopped
+    assert "leaves this check out on ROCm" in repr(report)
+
+
 def test_a_users_kernel_in_a_graph_is_checked_at_its_own_lines(command):
     def run(**options):
         report = command(lambda: compiled(lambda x: doubled(x, **options), fullgraph=True)(random(200)))

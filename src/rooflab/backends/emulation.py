@@ -117,6 +117,8 @@ class Emulation(Backend):
 
     def run(self, call: Call, calls: int = 1) -> tuple[Any, Launch]:
         """The launch's CompiledKernel and its record, which counts for this many `calls`."""
+        from rooflab.backends.assertions import with_assertions
+
         self.launches += 1
         done, entry = f"{self.gpu.id}: launch {self.launches}", self.starting(call)
 
@@ -141,7 +143,8 @@ class Emulation(Backend):
             if self.timing and is_compared:
                 record = self.timing.run(call, binary, launch, execute)
             else:
-                record = self.disputes.launch(call, binary, launch, execute)
+                asserted = functools.partial(with_assertions, self, call, execute)
+                record = self.disputes.launch(call, binary, launch, asserted)
             if record and recorder:
                 recording = self.inquiry.called(call, binary, recorder, record)
                 if self.settings.probe and recording:
