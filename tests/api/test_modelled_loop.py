@@ -82,6 +82,7 @@ def test_a_candidates_trials(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.wide
 def test_a_modelled_log_is_replayed_on_a_card(tmp_path):
     for name in ("1_starter", "2_several_rows"):
         shutil.copy(EXAMPLES / "softmax" / f"{name}.py", tmp_path / "kernel.py")

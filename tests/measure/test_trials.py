@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import rooflab
+from rooflab.api.trial import _append
 from rooflab.backends import compile_launches
 from rooflab.measure.candidate import load_candidate
 from rooflab.measure.trials import reason_to_stop
@@ -134,3 +135,19 @@ def test_on_the_gpu_the_examples_get_their_verdicts(tmp_path):
     for report, reason in zip(reports[1:], ["faster", "identical", "numerical stability", "slower"], strict=True):
         assert reason in report.reason
     assert Path(reports[-1].plot).read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_modelled_log_is_replayed_with_the_cards_own_verdicts(trial, candidate, scripted_gpu):
+    modelled = {"kernel": "softmax", "size": "R=32,C=128", "dtype": "bf16", "gpu": "mi300x", "evidence": "modelled"}
+    log = TrialLog((path := candidate(softmax=SLOW)).with_suffix(".trials"))
+    with log.locked():
+        for body, time_us in ((SLOW, 9.0), ("return x * 0", None), (FAST, 3.0)):
+            row = modelled | {"time_us": time_us, "verdict": "keep" if time_us else "revert", "reason": ""}
+            _append(log, candidate(softmax=body).read_bytes(), "", row)
+    before = log.path.read_bytes()
+    scripted_gpu.time_us = lambda name, *_: 20.0 if name == "this version" else 10.0
+    report = rooflab.trial(path, replay=True)
+    assert [(row["trial"], row["modelled"], row["measured"]) for row in report.rows] == [
+        (1, "keep", "keep"), (3, "keep", "revert"),
+    ]  # fmt: skip
+    assert report.ok and log.path.read_bytes() == before
