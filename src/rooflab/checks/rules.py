@@ -60,20 +60,25 @@ SEVERITIES = ("error", "warning", "note")
 
 
 class Fault(NamedTuple):
-    """What a check reports. Without a `place` it is about the kernel as a whole."""
+    """What a check reports. Without a `place` it is about the kernel as a whole.
+
+    `within` says whose line that is, if it is not the launch's own kernel's.
+    """
 
     rule: str
     place: Place | None
     message: str
     cost: str
     fix: str
+    within: str | None = None
 
 
 @dataclass(frozen=True)
 class Finding:
     """`severity` is error, warning or note. `source` is the text of the line, and `guide` a page of knowledge/.
 
-    `cost_us` is the predicted time that the fix would save, where the time model can tell.
+    `cost_us` is the predicted time that the fix would save, where the time model can tell. `within` names the
+    kernel or the script that has the line, if that is not the launch's own kernel.
     """
 
     rule: str
@@ -86,12 +91,14 @@ class Finding:
     fix: str
     guide: str
     cost_us: float | None = None
+    within: str | None = None
 
     @classmethod
     def of(cls, fault: Fault, kernel: Kernel) -> "Finding":
         place, (severity, guide) = fault.place or kernel.place, RULES[fault.rule]
         guide = f"knowledge/{guide.format(family=kernel.architecture.guide)}"
-        return cls(fault.rule, severity, *place, kernel.source(place), fault.message, fault.cost, fault.fix, guide)
+        texts = kernel.source(place), fault.message, fault.cost, fault.fix, guide
+        return cls(fault.rule, severity, *place, *texts, within=fault.within)
 
 
 def is_accepted(rule: str | None, source: str) -> bool:

@@ -28,6 +28,7 @@ from rooflab.emulator.registers import ALL_BITS, EXEC, VGPR
 from rooflab.emulator.start import SCRATCH_DESCRIPTOR
 from rooflab.emulator.stops import Stopped
 from rooflab.isa.places import display_path
+from rooflab.profiles.labels import short_name
 
 _COST = "on a card it holds whatever was there before, so the result can change from run to run"
 # The key of a batch's notes. Actions are shared between launches, so they find their launch's check there.
@@ -45,8 +46,9 @@ def fault_of(origin: Origin, use: str, fixes: Mapping[str, str]) -> Fault:
         message = f"this shuffle reads from a lane that has exited or does not take part, and the value {use}"
         cost = "the value is undefined: AMD's cards give 0, whatever the lane held"
         return Fault("uninitialized", origin.place, message, cost, fixes["inactive lane"])
+    within = None if origin.kernel else "the script"
     message = f"this reads {origin.what} that nothing wrote, and the value {use}"
-    return Fault("uninitialized", origin.place, message, _COST, fixes["uninitialized"])
+    return Fault("uninitialized", origin.place, message, _COST, fixes["uninitialized"], within)
 
 
 class _Notes(NamedTuple):
@@ -169,6 +171,9 @@ class Uninitialized(Observer):
         place = self._reporter.place(step.index)
         where = "" if place == origin.place else f" at {display_path(place.file)}:{place.line}"
         fault = fault_of(origin, f"{use}{where}", self._reporter.front_end.fixes)
+        if origin.kernel and origin.kernel.name != (own := self._code.kernel.name):
+            message = f"{fault.message}, in {short_name(own)}"
+            fault = fault._replace(message=message, within=short_name(origin.kernel.name))
         self._reporter.findings.add(fault, Doubt.NONE)
 
     def branch(self, waves: Waves, step: Step, notes: _Notes) -> None:

@@ -150,7 +150,8 @@ def finding_blocks(launches: Sequence[LaunchRecord], calls: Sequence[int], every
     for number, launch in sorted(enumerate(launches), key=lambda pair: not calls[pair[0]]):
         for finding in launch["findings"]:
             if finding.get("new", True):
-                key = (*(finding[name] for name in ("rule", "file", "line", "severity", "source")), launch["kernel"])
+                within = finding.get("within") or launch["kernel"]
+                key = (*(finding[name] for name in ("rule", "file", "line", "severity", "source")), within)
                 detail = finding["message"], finding["cost"], finding["fix"]
                 groups.setdefault(key, {}).setdefault(detail, {}).setdefault(launch["gpu"], []).append(number)
                 guides.setdefault(key, {})[finding["guide"]] = None
