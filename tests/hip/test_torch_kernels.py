@@ -5,6 +5,7 @@ import torch
 from torch.utils.cpp_extension import load_inline
 
 import rooflab
+from rooflab.frontends.torch.headers import asking_tensors
 
 SCALE = """
 template <typename T> __global__ void scale(const T *x, T *y, int n) {
@@ -85,6 +86,34 @@ def test_a_shuffle_from_a_thread_that_has_left_is_reported_in_hips_words():
     assert (finding["rule"], finding["file"]) == ("uninitialized", "text") and "shuffle" in finding["fix"]
 
 
+def test_assert_needs_no_header():
+    source = SCALE.replace("if (i < n)", "assert(i < n);")
+    report = rooflab.emulate(scaled, torch.ones(60), source=source, gpu="mi300x")
+    assert {rule for rule, _ in errors(report)} == {"device-assert"}
+
+
+def test_an_unwritten_value_is_reported_in_the_kernel_that_read_it():
+    source = """
+    __global__ void copy(const int *x, int *y) { y[0] = x[0] & 1; }
+    __global__ void gather(const int *x, int *y) { y[0] = x[x[0]]; }
+    """
+
+    def script():
+        x, y, z = torch.empty(2, dtype=torch.int32, device="cuda"), *torch.zeros(2, 2, dtype=torch.int32).cuda()
+        torch.cuda._compile_kernel(source, "copy")(args=[x, y])
+        torch.cuda._compile_kernel(source, "gather")(args=[y, z])
+
+    text = repr(rooflab.emulate(script, gpu="mi300x"))
+    assert "text:2: error: uninitialized in copy" in text and "at text:3, in gather" in text
+
+
+def test_a_source_asks_the_tensor_for_its_side():
+    asked = (
+        "x.device().is_cpu(); x.type().is_cuda(); x.device().type() == torch::kCPU; x.device() != c10::DeviceType::CPU"
+    )
+    assert asking_tensors(asked) == "x.is_cpu(); x.is_cuda(); x.is_cpu(); x.is_cuda()"
+
+
 def test_inspect_predicts_its_time():
     report = rooflab.inspect(lambda: scaled(torch.empty(2**26, device="cuda")), gpu="mi300x")
     assert report.passed and report.launches[0]["predicted_us"] > 2**29 / 5.3e6
@@ -106,3 +135,36 @@ def test_load_inline(command, tmp_path):
     assert report.passed, report
     assert command is rooflab.inspect or torch.equal(report.result, 2 * x + 1)
     assert {rule for rule, _ in errors(command(script, x, 1, gpu="mi300x"))} == {"out-of-bounds"}
+
+
+SIDES = """
+__global__ void add(const float *x, float *y) { y[threadIdx.x] += x[threadIdx.x]; }
+at::Tensor copied(at::Tensor x, std::string how) {
+  if (x.device().is_cpu()) return x;
+  auto y = how == "empty" ? torch::empty_like(x) : how == "no device" ? torch::zeros({64}) : torch::zeros_like(x);
+  x = how == "cpu" ? x.cpu() : how == "there and back" ? x.cpu().to(x.device()) : x;
+  add<<<1, 64>>>(x.data_ptr<float>(), y.data_ptr<float>());
+  return y;
+}
+"""
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    ("how", "rules"),
+    [
+        ("", []), ("there and back", []), ("empty", ["uninitialized"]), ("no device", ["out-of-bounds"]),
+        ("cpu", ["out-of-bounds"]),
+    ],
+)  # fmt: skip
+def test_an_extension_knows_the_side_of_a_tensor_and_what_is_unwritten(how, rules, tmp_path_factory):
+    (folder := tmp_path_factory.getbasetemp() / "sides").mkdir(exist_ok=True)
+
+    def script(x):
+        declared = "at::Tensor copied(at::Tensor x, std::string how);"
+        module = load_inline("sides", declared, SIDES, functions="copied", build_directory=folder)
+        return module.copied(x.cpu(), how).sum().item() + module.copied(x, how).sum().item()
+
+    report = rooflab.emulate(script, torch.ones(64), gpu="mi300x")
+    assert [rule for rule, _ in errors(report)] == rules and len(report.launches) == 1
+    assert rules or (report.passed and report.result == 128)

@@ -172,7 +172,7 @@ class Backend(StandIn):
         from rooflab.frontends.torch.extensions import Hosting, running_extensions
         from rooflab.frontends.unraised import noticing_unittest
 
-        hosting = Hosting(self.memory, self.tensors.sides.on_gpu, self.settings.mode, self.keep, self.witness)
+        hosting = Hosting(self.memory, self.tensors, self.settings.mode, self.keep, self.witness)
         ACTIVE.append(self)
         try:
             with (

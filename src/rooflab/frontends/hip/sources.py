@@ -3,7 +3,7 @@
 import json
 import re
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,11 +47,12 @@ def with_headers(files: Sequence[Path], flags: Sequence[str]) -> Iterator[Path]:
 
 
 def hipified(
-    sources: SourceFiles, scratch: Path, words: Mapping[str, str], files: Mapping[Path, Path]
-) -> Iterator[str]:
+    sources: SourceFiles, scratch: Path, words: Mapping[str, str], files: Mapping[Path, Path],
+    edit: Callable[[str], str] = str,
+) -> Iterator[str]:  # fmt: skip
     """Options that give clang each CUDA file with HIP's names in it. Its path and its lines stay as they are.
 
-    `words` are further replacements, and `files` has others to show in the place of some headers.
+    `words` are further replacements, made after `edit`, and `files` has others to show in the place of some headers.
     """
     from torch.utils.hipify.cuda_to_hip_mappings import CUDA_TO_HIP_MAPPINGS
 
@@ -64,7 +65,8 @@ def hipified(
     names |= {**dict.fromkeys(("cuda.h", "device_launch_parameters.h"), "hip/hip_runtime.h"), **words}
     entries = [{"type": "file", "name": str(name), "external-contents": str(shown)} for name, shown in files.items()]
     for number, file in enumerate(with_headers(*sources)):
-        text = re.sub(r"\w+(?:\.h|\.cuh)?\b", lambda word: names.get(word[0], word[0]), file.read_text("latin-1"))
+        text = edit(file.read_text("latin-1"))
+        text = re.sub(r"\w+(?:\.h|\.cuh)?\b", lambda word: names.get(word[0], word[0]), text)
         (copy := scratch / f"hipified-{number}").write_text(text, "latin-1")
         entries.append({"type": "file", "name": str(file), "external-contents": str(copy)})
     settings = {"version": 0, "use-external-names": False, "roots": entries}

@@ -1,7 +1,7 @@
 """Compiles a torch script's C++ kernels for an absent GPU, against a build of torch that has no GPU.
 
 In C++ a tensor is what it is underneath: the CPU's, or in a dry run a meta tensor. So the sources' words for the GPU
-are replaced with those, and torch's header is changed so that rooflab learns of each pointer to a tensor.
+are replaced with those, and torch's headers are changed so that rooflab learns of each pointer to a tensor.
 """
 
 import hashlib
@@ -18,10 +18,11 @@ from typing import NamedTuple
 import torch
 from filelock import FileLock
 
-from rooflab.errors import RooflabError
 from rooflab.files import cache_folder, write_atomic
 from rooflab.frontends.hip.sources import SourceFiles, compile_failure, hipified, with_headers
 from rooflab.frontends.hip.toolchain import Toolchain
+from rooflab.frontends.torch import headers
+from rooflab.frontends.torch.headers import INCLUDE, asking_tensors, changed_headers
 from rooflab.isa.places import TEXT_FOLDER
 from rooflab.process import usable_cores
 
@@ -53,13 +54,6 @@ __host__ __device__ inline short __half_as_short(__half x) { return __builtin_bi
 __host__ __device__ inline __half __hneg(__half x) { return {-x.data}; }
 """,
 }
-_POINTER_METHODS = re.compile(
-    r"^  ((?:const )?(T|void)\*) ((?:const_|mutable_)?data_ptr)\(\) const(?:;| \{[^}]*\})", re.MULTILINE
-)
-_CHECK_TYPE = (
-    "auto wanted = caffe2::TypeMeta::Make<std::remove_cv_t<T>>(); "
-    'TORCH_CHECK(dtype() == wanted, "expected scalar type ", wanted, " but found ", dtype()); '
-)
 # As torch's own build of an extension for ROCm has them.
 _HIP_FLAGS = ("-DUSE_ROCM=1", "-D__HIP_PLATFORM_AMD__=1", "-DHIPBLAS_V2", "-DHIP_ENABLE_WARP_SYNC_BUILTINS=1")
 
@@ -98,7 +92,8 @@ def build_kernel(source: str, name: str, flags: Sequence[str], arch: str, tools:
     text = f"{source}\n__device__ auto *rooflab_kernel = &{name};\n"
     folder = _folder_for(text, flags, arch, tools, prefix=TEXT_FOLDER)
     path, made = folder / f"{re.sub(r'[^A-Za-z0-9_]+', '_', name)[:64]}.hip", folder / "kernel.co"
-    options = [f"--offload-arch={arch}", "--cuda-device-only", "-std=c++17", "-include", "hip/hip_runtime.h"]
+    options = [f"--offload-arch={arch}", "--cuda-device-only", "-std=c++17"]
+    options += ["-includehip/hip_runtime.h", "-includeassert.h"]  # hipRTC has them built in.
     command = [*tools.command, *options, *_HIP_FLAGS, *flags, str(path)]
     with FileLock(folder / ".lock"):
         write_atomic(path, text)
@@ -109,31 +104,20 @@ def build_kernel(source: str, name: str, flags: Sequence[str], arch: str, tools:
     return Built(made, [command])
 
 
-def _tensor_header() -> str:
-    def asking(method: re.Match[str]) -> str:
-        body = f'{_CHECK_TYPE * (method[2] == "T")}return ({method[1]})rooflab_ask("tensor_address", this);'
-        return f"  __attribute__((always_inline)) {method[1]} {method[3]}() const {{ {body} }}"
-
-    text, count = _POINTER_METHODS.subn(asking, (_TORCH / "include/ATen/core/TensorBase.h").read_text("utf-8"))
-    if count != 6:
-        raise RooflabError(f"rooflab cannot build extensions with the headers of torch {torch.__version__}")
-    return f'extern "C" unsigned long rooflab_ask(const char *, const void *);\n{text}'
-
-
 def _options(extension: Extension, sources: SourceFiles, underneath: str, tools: Toolchain, folder: Path) -> list[str]:
     """For every source. The headers that they name are written to `folder`."""
-    include = _TORCH / "include"
-    for name, text in {**_FALLBACKS, "TensorBase.h": _tensor_header()}.items():
-        (folder / name).parent.mkdir(exist_ok=True)
+    changed = changed_headers(underneath)
+    for name, text in {**_FALLBACKS, **{f"changed/{name}": text for name, text in changed.items()}}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         write_atomic(folder / name, text)
-    replaced = {include / name: _GPU_HEADER for name in _GPU_HEADERS}
-    replaced[include / "ATen/core/TensorBase.h"] = folder / "TensorBase.h"
+    replaced = {INCLUDE / name: _GPU_HEADER for name in _GPU_HEADERS}
+    replaced |= {INCLUDE / name: folder / "changed" / name for name in changed}
     kept = re.findall(r"\bCUDA\w+(?:\.h)?", f"{_GPU_HEADERS} {_GPU_HEADER.read_text('utf-8')}")
-    words = {each: each for each in kept} | {"is_cuda": f"is_{underneath.lower()}", "kCUDA": f"k{underneath}"}
+    words = {each: each for each in kept} | {"kCUDA": f"k{underneath}"}
     words |= {"CUDA": underneath, "AutogradCUDA": f"Autograd{underneath}"}
-    searched = [include, include / "torch/csrc/api/include", sysconfig.get_path("include"), tools.root / "include"]
+    searched = [INCLUDE, INCLUDE / "torch/csrc/api/include", sysconfig.get_path("include"), tools.root / "include"]
     return [
-        *hipified(sources, folder, words, replaced), "-std=c++20", "-fPIC", "-w", *_HIP_FLAGS,
+        *hipified(sources, folder, words, replaced, asking_tensors), "-std=c++20", "-fPIC", "-w", *_HIP_FLAGS,
         f"-DTORCH_EXTENSION_NAME={extension.name}", *(f"-isystem{each}" for each in searched), f"-idirafter{folder}",
         *extension.flags,
     ]  # fmt: skip
@@ -142,7 +126,9 @@ def _options(extension: Extension, sources: SourceFiles, underneath: str, tools:
 def build_extension(extension: Extension, underneath: str, arch: str, tools: Toolchain) -> Built:
     """The library, from the cache if it is there. `underneath` is `CPU` or `Meta`."""
     sources = SourceFiles(extension.sources, [*extension.flags, *extension.gpu_flags])
-    texts = [each.read_bytes() for each in (*with_headers(*sources), _GPU_HEADER, Path(__file__))]
+    texts = [
+        each.read_bytes() for each in (*with_headers(*sources), _GPU_HEADER, Path(__file__), Path(headers.__file__))
+    ]
     folder = _folder_for(extension, texts, underneath, arch, tools, torch.__version__, sys.version)
     library = folder / f"{extension.name}.so"
     with FileLock(folder / ".lock"):
@@ -150,7 +136,8 @@ def build_extension(extension: Extension, underneath: str, arch: str, tools: Too
         for_gpu = [*tools.command, f"--offload-arch={arch}", *options, *extension.gpu_flags, "-x", "hip"]
         commands = {
             path: [*(for_gpu if is_gpu_source(path) else [str(tools.clang), *options]), str(path)]
-            for path in extension.sources
+            # Of two kernels that are registered for an operator the later one wins, and that must be the GPU's.
+            for path in sorted(extension.sources, key=is_gpu_source)
         }
         if not library.exists():
             _compile_and_link(commands, extension.link_flags, tools, library)

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,11 +18,13 @@ from rooflab.examine import Mode
 from rooflab.files import cache_folder
 from rooflab.frontends.stand_in import Event, Progress, StandIn
 from rooflab.frontends.torch.addresses import TensorMemory
-from rooflab.frontends.torch.sides import unseen
+from rooflab.frontends.torch.sides import storage_of, unseen
+from rooflab.frontends.torch.tensors import GpuTensors
 from rooflab.launch import Launch
 from rooflab.profiles.labels import short_name
 
 _DRIVER_CALLS = ("ModuleLoadData", "ModuleGetFunction", "FuncSetAttribute")
+_ABOUT_A_TENSOR = ("tensor_address", "is_on_gpu", "on_gpu", "on_host", "unwritten")
 
 if TYPE_CHECKING:
     from rooflab.frontends.hip.in_process import LocalRuntime
@@ -33,7 +36,7 @@ class Hosting(NamedTuple):
     """What the C++ kernels need of the backend. `keep` takes a launch's record, and `witness` sees it run."""
 
     memory: TensorMemory
-    on_gpu: Callable[[torch.Tensor], bool]
+    tensors: GpuTensors
     mode: Mode
     keep: Callable[[Launch], None]
     witness: Callable[[], "Witness"]
@@ -45,6 +48,9 @@ class _Kernels:
     def __init__(self, stand_in: StandIn, hosting: Hosting, undo: contextlib.ExitStack) -> None:
         self._stand_in, self._hosting, self._undo = stand_in, hosting, undo
         self._commands: list[list[str]] = []
+        # Storages that C++ has made for the host. torch's operators may mix them with the GPU's, since there
+        # `.to(kCPU)` cannot be told from `.to(kCUDA)`.
+        self._on_host: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @functools.cached_property
     def _tools(self) -> "Toolchain":
@@ -69,9 +75,32 @@ class _Kernels:
         )
         return LocalRuntime(session, hosting.memory.memory, stand_in.streams, hosting.memory.owner)
 
+    def _on_gpu(self, tensor: torch.Tensor) -> bool:
+        is_hosts = (storage := storage_of(tensor)) is not None and storage in self._on_host
+        return not is_hosts and self._hosting.tensors.sides.on_gpu(tensor)
+
+    def _about(self, question: str, tensor: torch.Tensor) -> int:
+        """Answers a call from torch's changed headers."""
+        if question == "tensor_address":
+            return self._pointer(tensor)
+        if question == "is_on_gpu":
+            return self._on_gpu(tensor)
+        if (storage := storage_of(tensor)) is None:
+            return 0
+        if question == "on_gpu":
+            self._hosting.tensors.sides.mark_storage(storage, "gpu")
+        elif question == "on_host":
+            self._on_host.add(storage)
+            self._hosting.memory.marks(storage).clear()  # The host's code writes it out of sight.
+        elif self._on_gpu(tensor):
+            self._hosting.tensors.leave_unwritten(tensor)
+        return 0
+
     def _pointer(self, tensor: torch.Tensor) -> int:
-        """What `data_ptr()` gives in C++. Host code may use it too, since there `.cpu()` cannot make a copy."""
-        if self._hosting.on_gpu(tensor) and (address := self._hosting.memory.address(tensor)):
+        """What `data_ptr()` gives in C++. Host code may use it too, since there `.to(kCPU)` cannot make a copy."""
+        if (self._on_gpu(tensor) or self._hosting.tensors.sides.is_pinned(tensor)) and (
+            address := self._hosting.memory.address(tensor)
+        ):
             if tensor.is_meta:
                 return address
             self.runtime.buffers.expose(
@@ -107,8 +136,8 @@ class _Kernels:
                     return runtime.stream_handle(stand_in.streams.current)
                 is_capturing = torch.cuda.is_current_stream_capturing()
                 with unseen():
-                    if name == "tensor_address":
-                        return self._pointer(_python_tensor()(words[0]))
+                    if name in _ABOUT_A_TENSOR:
+                        return self._about(name, _python_tensor()(words[0]))
                     runtime.launches = stand_in.launches
                     name = "a C++ kernel in a CUDA graph" if is_capturing and "Launch" in name else name
                     result = runtime.answer(name, words)

@@ -163,6 +163,9 @@ class GpuTensors(TorchFunctionMode):
     def exported(self, storage: Any) -> None:
         """Its bytes are read past torch's operators, as when they are saved."""
 
+    def leave_unwritten(self, tensor: torch.Tensor) -> None:
+        """C++ has made it on the GPU, with no values."""
+
     def lend(self, tensors: list[torch.Tensor]) -> bool:
         """Whether compiled code on the host can work on these tensors. It may read and write any of them."""
         for tensor in tensors:

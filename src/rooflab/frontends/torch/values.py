@@ -158,6 +158,10 @@ class RealTensors(GpuTensors):
                 self.stand_in.streams.run([view_use(pool, True, name)])
         return pool
 
+    def leave_unwritten(self, tensor: torch.Tensor) -> None:
+        poison(tensor, 0)
+        self._watcher.allocated(tensor, 0)
+
     def compute(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any], on_gpu: bool) -> Any:
         is_like_a_pool = self._has_pools and name.endswith("_like")
         if name in SIZED or is_like_a_pool:

@@ -65,7 +65,16 @@ def compile_text(runtime: Runtime, program: int, count: Int, options: int) -> in
             linecache.cache[str(path)] = len(source), None, source.splitlines(keepends=True), str(path)
         built_in = [f"-include{each}" for each in _HEADERS if (tools.root / "include" / each).exists()]
         command = [*tools.command, "--cuda-device-only", "--no-gpu-bundle-output", "-std=c++17", f"-I{folder}"]
-        command += [*built_in, *given, "-x", "hip", str(paths[0]), "-o", str(output := Path(folder, ".code"))]
+        command += [
+            *built_in,
+            "-includeassert.h",
+            *given,
+            "-x",
+            "hip",
+            str(paths[0]),
+            "-o",
+            str(output := Path(folder, ".code")),
+        ]
         done = subprocess.run(command, capture_output=True, cwd=f"/proc/{runtime.host.pid}/cwd")
         text.log, text.code = done.stderr and done.stderr + b"\0", output.read_bytes() if output.exists() else b""
     return _COMPILATION if done.returncode else None
