@@ -5,10 +5,16 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+import triton
+import triton.language as tl
 
 import rooflab
 from rooflab.errors import RooflabError
+from rooflab.hardware import example_gpu
+from rooflab.measure.amounts import amounts_of, skipped_data
 from rooflab.predict.constants import MODEL_VERSION
+from rooflab.report.totals import made_by
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SCRIPT = """
@@ -62,6 +68,70 @@ def test_a_scripts_trials(tmp_path):
     assert same.reason.startswith("too close to call") and (same.verdict, same.speedup) == ("revert", 1)
     with pytest.raises(RooflabError, match="have the gpu mi300x, not rx9070xt"):
         rooflab.trial(path, gpu="rx9070xt")
+
+
+@triton.jit
+def sums(x_ptr, y_ptr, BLOCK: tl.constexpr):
+    tl.store(y_ptr + tl.program_id(0), tl.sum(tl.load(x_ptr + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))))
+
+
+@triton.jit
+def copies(x_ptr, y_ptr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y_ptr + at, tl.load(x_ptr + at))
+
+
+def test_what_counts_as_skipped_data():
+    def amounts(kernel, block, read, outputs=None):
+        def script():
+            x = torch.empty(2**20, device="cuda")
+            kernel[(read // block,)](x, torch.empty(outputs, device="cuda") if outputs else x, block)
+
+        return amounts_of(made_by(rooflab.inspect(script, gpu="mi300x")), example_gpu("mi300x"))
+
+    first = amounts(copies, 1024, 2**20, 2**20)
+    assert skipped_data(amounts(copies, 1024, 2**20), first) is None  # In place.
+    half = amounts(copies, 1024, 2**19, 2**20)
+    assert skipped_data(half, first) == "read 50% as much data"
+    assert skipped_data(half, first, spared=2**30) == "read only 50% of their tensors"
+    # torch adds up the partial sums, so fewer of them spare it work.
+    assert skipped_data(amounts(sums, 1024, 2**20, 2**10), amounts(sums, 8, 2**20, 2**17), spared=2**19) is None
+
+
+MATMUL = """
+import sys
+import torch, triton, triton.language as tl
+
+@triton.jit
+def matmul(a_ptr, b_ptr, c_ptr, n, parts, IS_LARGE: tl.constexpr):
+    at, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    rows, cols = tl.program_id(0) * 64 + at[:, None], tl.program_id(1) * 64 + at[None, :]
+    start = (tl.program_id(0) + tl.program_id(1)) % parts * (n // parts)
+    for k in range(start, start + n // parts, 64):
+        a, b = tl.load(a_ptr + rows * n + k + at[None, :]), tl.load(b_ptr + (k + at[:, None]) * n + cols)
+        if IS_LARGE:
+            {narrowing}
+        total = tl.dot(a, b, total)
+    tl.store(c_ptr + rows * n + cols, total)
+
+n = int(sys.argv[1])
+a, b = (torch.randn(n, n, device="cuda", dtype=torch.float16) for _ in "ab")
+c = torch.empty(n, n, device="cuda")
+matmul[(n // 64, n // 64)](a, b, c, n, {parts} if n > 1000 else 1, n > 1000)
+torch.testing.assert_close(c, a.float() @ b.float(), atol=1e-2, rtol=1e-2)
+"""
+
+
+@pytest.mark.wide
+def test_products_that_are_left_out_or_narrowed_only_at_full_size(tmp_path):
+    def trial(parts=1, narrowing="pass"):
+        (path := tmp_path / "mm.py").write_text(MATMUL.format(parts=parts, narrowing=narrowing), "utf-8")
+        return rooflab.trial(path, "2048", gpu="mi300x", arguments=[128])
+
+    assert trial().verdict == "keep"
+    assert "it multiplies 50% of what trial 1 does" in trial(parts=2).reason
+    narrowed = trial(narrowing="a, b = a.to(tl.float8e4b8), b.to(tl.float8e4b8)")
+    assert "a matrix product of fp8 in matmul runs only at full size" in narrowed.reason
 
 
 def test_measured_and_modelled_trials_never_share_a_log(tmp_path):

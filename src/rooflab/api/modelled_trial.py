@@ -5,7 +5,7 @@ import functools
 import modulefinder
 import shlex
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from rooflab.frontends.hip.sources import with_headers
 from rooflab.hardware import Gpu
 from rooflab.hardware.target import require_triton
 from rooflab.kernels.workload import Shape, Workload
+from rooflab.measure.amounts import ALL_THE_WORK, amounts_of, code_run, matrix_flops, skipped_data
 from rooflab.measure.candidate import Subject
 from rooflab.measure.own_operation import against_first
 from rooflab.measure.stages import Stage, first_fault, gather, stages_of
@@ -26,12 +27,9 @@ from rooflab.measure.trials import check_same, load_kept, settings_of
 from rooflab.predict.constants import MODEL_VERSION, SMALLEST_GAIN
 from rooflab.progress import progress
 from rooflab.report.inspection import Inspection
-from rooflab.report.totals import Totals, totals_of
+from rooflab.report.totals import Totals, made_by, totals_of
 from rooflab.store.row import Row
 from rooflab.store.trials import Entry, TrialLog, file_hash
-
-# What a dry run finds of the data is an estimate, which differs a little between two tilings.
-ALL_THE_DATA = 0.95
 
 
 class Asked(NamedTuple):
@@ -44,6 +42,16 @@ class Asked(NamedTuple):
     arguments: Sequence[str]
     cflags: str | None
     timeout_s: float
+
+
+class _Checked(NamedTuple):
+    """What the emulation has covered. A candidate may say how many FLOPs it needs at full size; a script's are counted
+    at the size that was emulated.
+    """
+
+    code: Collection[str] = ()
+    needed_flops: float = 0
+    emulated_flops: float = 0
 
 
 def _own_files(path: Path, cflags: str | None) -> dict[str, str | None]:
@@ -60,18 +68,21 @@ def _own_files(path: Path, cflags: str | None) -> dict[str, str | None]:
 
 
 def _candidates_stages(asked: Asked, subject: Subject, first: Entry | None, original: Subject | None) -> Iterator[Any]:
-    """The five stages, and then what the trial is timed at."""
-    settings: Row = {}
+    """The five stages, and then what the trial is timed at, and what they covered."""
+    settings, code, flops = Row(), set[str](), list[float]()
 
     def adapt(workload: Workload) -> Workload:
-        settings.update(settings_of(workload, first, asked.size, asked.dtype, asked.gpu.id)[0])
-        return against_first(workload, lambda: load_kept(original) if original else workload)
+        found, shape = settings_of(workload, first, asked.size, asked.dtype, asked.gpu.id)
+        settings.update(found)
+        checked = against_first(workload, lambda: load_kept(original) if original else workload)
+        flops.append(checked.flops(shape))
+        return checked
 
-    yield from stages_of(subject, asked.dtype or (first and first.dtype) or "bf16", asked.gpu, adapt)
-    yield settings
+    yield from stages_of(subject, asked.dtype or (first and first.dtype) or "bf16", asked.gpu, adapt, code)
+    yield settings, _Checked(code, sum(flops))
 
 
-def _check_candidate(asked: Asked, source: str, log: TrialLog) -> tuple[list[Stage], Row]:
+def _check_candidate(asked: Asked, source: str, log: TrialLog) -> tuple[list[Stage], Row, _Checked]:
     if asked.arguments or asked.cflags:
         raise RooflabError(f"{asked.path} is a candidate, which takes --size and --dtype, and nothing after `--`")
     subject, first = Subject(str(asked.path), source), next(iter(log.kept()), None)
@@ -81,7 +92,8 @@ def _check_candidate(asked: Asked, source: str, log: TrialLog) -> tuple[list[Sta
     job = functools.partial(_candidates_stages, asked, subject, first, original)
     stages, rest = gather(job, subject, asked.gpu, asked.timeout_s)
     deaths = [Stage("full size", "not run", str(each)) for each in rest if isinstance(each, Exception)]
-    return stages + deaths, next((each for each in rest if isinstance(each, dict)), {})
+    settings, checked = next((each for each in rest if isinstance(each, tuple)), ({}, _Checked()))
+    return stages + deaths, settings, checked
 
 
 def stage_of(name: str, report: Inspection) -> Stage:
@@ -143,6 +155,36 @@ def _best_us(asked: Asked, log: TrialLog, settings: Row, model: str) -> float:
     return totals.time_us + max(0, _torch_us(report) - (log.kept()[0].torch_us or 0))
 
 
+def _work(report: Inspection, gpu: Gpu, checked: _Checked) -> dict[str, float]:
+    launches = made_by(report)
+    return amounts_of(launches, gpu) | {
+        "torch_bytes": sum(each["bytes"] for each in report.data.get("operators", ())),
+        "flops": sum(launch.counters["flops"] * calls for launch, calls in launches if launch.counters),
+        "matrix_flops": matrix_flops(launches),
+        "needed_flops": checked.needed_flops,
+        "emulated_flops": checked.emulated_flops,
+    }
+
+
+def _skipped(work: dict[str, float], kept: Sequence[Entry]) -> Stage | None:
+    """Why a version cannot be taken to do all that the kept ones do."""
+    if not kept or not kept[0].work:
+        return None
+    first, best, name = kept[0].work, kept[-1].work, "all the work"
+    if what := skipped_data(work, first, max(0, first["torch_bytes"] - work["torch_bytes"])):
+        return Stage(name, "failed", f"it skips work: at full size, beside trial {kept[0].trial}, its kernels {what}")
+    done = work["matrix_flops"] or work["flops"]
+    wanted = min(best["matrix_flops"], first["needed_flops"] or best["matrix_flops"])
+    # Fewer products are a real saving if the run whose values were checked has it too.
+    if done >= ALL_THE_WORK * wanted or work["emulated_flops"] < ALL_THE_WORK * best["emulated_flops"]:
+        return None
+    what = f"at full size it multiplies {done / wanted:.0%} of what"
+    if first["needed_flops"]:
+        return Stage(name, "failed", f"it skips work: {what} the operation needs")
+    remedy = "if that is meant, start anew with --log DIR"
+    return Stage(name, "not run", f"{what} trial {kept[-1].trial} does, which no check of values supports; {remedy}")
+
+
 def _decide(asked: Asked, log: TrialLog, settings: Row, report: Inspection, totals: Totals) -> Row:
     first = next(iter(log.kept()), None)
     # Work that an edit has moved to torch's operators is not free.
@@ -150,14 +192,10 @@ def _decide(asked: Asked, log: TrialLog, settings: Row, report: Inspection, tota
     time_us = totals.time_us + moved_us
     figures = {
         "time_us": time_us, "low_us": totals.low_us + moved_us, "high_us": totals.high_us + moved_us,
-        "pct_roof": 100 * totals.floor_us / time_us, "model": _model(report), "data_bytes": totals.data_bytes,
-        "torch_us": _torch_us(report),
+        "pct_roof": 100 * totals.floor_us / time_us, "model": _model(report), "torch_us": _torch_us(report),
     }  # fmt: skip
     if first is None:
         return figures | {"verdict": "keep", "reason": f"the first version that passes: {time_us:.3g} µs predicted"}
-    if first.data_bytes and (share := totals.data_bytes / first.data_bytes) < ALL_THE_DATA:
-        what = f"at full size its kernels read and write {share:.0%} of the data that those of trial {first.trial} do"
-        return {"verdict": "revert", "reason": f"it skips work: {what}"}
     best_us = _best_us(asked, log, settings, _model(report))
     speedup, times = best_us / time_us, f"{time_us:.3g} µs against {best_us:.3g}"
     if 1 / SMALLEST_GAIN < speedup < SMALLEST_GAIN:
@@ -171,12 +209,12 @@ def _decide(asked: Asked, log: TrialLog, settings: Row, report: Inspection, tota
 
 def modelled_trial(asked: Asked, content: bytes, log: TrialLog) -> tuple[list[Stage], Row]:
     """Its stages, and the fields of its Entry."""
-    first, emulated_kernels = next(iter(log.kept()), None), None
+    first = next(iter(log.kept()), None)
     is_program = programs.kind_of(asked.path) == "sources"
     if not is_program:
         require_triton()
     if not is_program and (first.dtype if first else b"kernel_fn" in content):
-        stages, settings = _check_candidate(asked, decode(content), log)
+        stages, settings, checked = _check_candidate(asked, decode(content), log)
     else:
         if asked.dtype or not isinstance(asked.size, str | None):
             raise RooflabError(
@@ -193,19 +231,21 @@ def modelled_trial(asked: Asked, content: bytes, log: TrialLog) -> tuple[list[St
         }
         check_same(settings, first)
         stages, small = check_script(asked)
-        emulated_kernels = {each.kernel for each in small.compiled}
+        checked = _Checked(code_run(small.compiled), emulated_flops=matrix_flops(made_by(small)))
     row = {"gpu": asked.gpu.id, "evidence": "modelled", "verdict": "revert"} | settings
     if not first_fault(stages):
         progress("a dry run at full size, which computes no values")
         report = _inspected(asked, asked.path, settings)
         totals = totals_of(report, asked.gpu)
         stages.append(stage_of("dry run at full size", report))
-        if unseen := {each.kernel for each in report.compiled} - emulated_kernels if emulated_kernels else None:
-            what = f"{min(unseen)} is launched only at full size, so its values were not checked"
+        for unseen in [each for each in code_run(each for each, _ in made_by(report)) if each not in checked.code][:1]:
+            what = f"{unseen} runs only at full size, so its values were not checked; let a smaller size reach it"
             stages.append(Stage("emulation", "not run", what))
         if isinstance(totals, str):
             stages.append(Stage("prediction", "not run", totals))
+        elif skipped := _skipped(work := _work(report, asked.gpu, checked), log.kept()):
+            stages.append(skipped)
         elif not first_fault(stages):
             imports = _own_files(asked.path, asked.cflags)
-            return stages, row | _decide(asked, log, settings, report, totals) | {"imports": imports}
+            return stages, row | _decide(asked, log, settings, report, totals) | {"imports": imports, "work": work}
     return stages, row | {"reason": first_fault(stages)}

@@ -170,7 +170,7 @@ def trial(
     if entry.verdict == "revert" and kept:
         notes.append(f"The best is trial {kept[-1].trial}; the same command with --restore puts it back.")
     notes += [f"Time to stop: {stop}."] if stop else []
-    notes.append(f"The log, every version{' and a plot' * bool(kept)} are in {history.folder}.")
+    notes.append(f"The log{', a plot' * bool(kept)} and every version are in {history.folder}.")
     data = {
         **asdict(entry), "stop": stop, "best": kept[-1].trial if kept else None, "log": str(history.path),
         "plot": str(plot) if kept else None, "stages": [stage.row() for stage in stages],

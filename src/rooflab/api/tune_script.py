@@ -7,18 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rooflab.api.modelled_trial import ALL_THE_DATA, Asked, check_script, examined, stage_of
+from rooflab.api.modelled_trial import Asked, check_script, examined, stage_of
 from rooflab.backends.base import Settings
 from rooflab.backends.runs import Job, run_in_child
 from rooflab.checks.rules import REFUSALS
 from rooflab.errors import RooflabError
 from rooflab.launch import Launch
+from rooflab.measure.amounts import Amounts, amounts_of, skipped_data
 from rooflab.measure.search import Search
 from rooflab.measure.stages import first_fault
 from rooflab.measure.varied_script import run_varied
 from rooflab.progress import progress
 from rooflab.report.inspection import Inspection, inspection
-from rooflab.report.totals import data_bytes, made_by
+from rooflab.report.totals import made_by
 from rooflab.store.row import Row
 
 _LEAST_SHARE, _FINALISTS, _MOST_TRIES = 0.1, 3, 6
@@ -32,7 +33,7 @@ def _varied(asked: Asked, arguments: Sequence[str], settings: Settings, *variati
     )
 
 
-def _row(launches: Sequence[Launch], asked: Asked, whole_bytes: float) -> Row:
+def _row(launches: Sequence[Launch], asked: Asked, whole: Amounts) -> Row:
     """For one configuration's launches, over all the script's calls."""
     config = {name: value for name, value in launches[0].autotune["config"].items() if (name, value) != ("num_ctas", 1)}
     row: Row = {"config": config, "time_us": None, "speedup": None, "dropped": None}
@@ -42,9 +43,8 @@ def _row(launches: Sequence[Launch], asked: Asked, whole_bytes: float) -> Row:
     if faults or any(each.predicted_us is None for each in launches):
         causes = (each.rule for launch in launches for each in launch.findings if each.rule in REFUSALS)
         return row | {"dropped": next(iter(faults), None) or next(causes, "no prediction")}
-    share = data_bytes([(each, each.calls) for each in launches], asked.gpu) / whole_bytes if whole_bytes else 1
-    if share < ALL_THE_DATA:
-        return row | {"dropped": f"skips work: it reads and writes {share:.0%} of what the default does"}
+    if what := skipped_data(amounts_of([(each, each.calls) for each in launches], asked.gpu), whole):
+        return row | {"dropped": f"skips work: beside the default, its launches {what}"}
     times = {name: sum(getattr(each, name) * each.calls for each in launches) for name in _TIMES}
     return row | times | {"predicted_bound": max(launches, key=lambda each: each.predicted_us).predicted_bound}
 
@@ -52,12 +52,12 @@ def _row(launches: Sequence[Launch], asked: Asked, whole_bytes: float) -> Row:
 def _search(asked: Asked, full_size: Sequence[str], kernel: Row, own: Sequence[tuple[Launch, int]]) -> Search:
     name, has_dot = kernel["kernel"], any(each.matrix_instructions for each, _ in own)
     progress(f"compiling the configurations of {name}")
-    by_config, whole_bytes = defaultdict(list), data_bytes(own, asked.gpu)
+    by_config, whole = defaultdict(list), amounts_of(own, asked.gpu)
     for launch in _varied(asked, full_size, Settings(kernels=frozenset([name])), name, has_dot, None).compiled:
         if launch.kernel == name and launch.autotune:
             by_config[repr(launch.autotune["config"])].append(launch)
     default = {key: kernel[key] for key in (*_TIMES, "predicted_bound")} | {"time_us": None}
-    rows = [_row(each, asked, whole_bytes) for each in by_config.values()]
+    rows = [_row(each, asked, whole) for each in by_config.values()]
     found = Search(name, {}, "", default, rows, "the default is predicted to be the fastest", complete=bool(rows))
     ranked, passed = (
         sorted((row for row in rows if not row["dropped"]), key=lambda row: row["predicted_us"]),

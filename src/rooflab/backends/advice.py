@@ -27,7 +27,7 @@ _FIXES = {
     "lds": "move less through LDS: take larger tiles, keep values in registers, or reduce within a wave first",
     "cache": "load the same bytes less often: take larger tiles, or order the {group}s so that neighbours share them",
     "memory": "read and write each byte once: keep what is used again in registers or LDS, or use a narrower type",
-    "atomics": "add up within each {group} first, and make one atomic for it",
+    "atomics": "make fewer atomics on each address: let each {group} add up more of the data, and make one for it all",
     "spills": "keep fewer values live, as with smaller tiles",
 }
 

@@ -16,6 +16,7 @@ from rooflab.frontends.stand_in import Event, Progress, Withdrawn
 from rooflab.frontends.torch.values import RealTensors
 from rooflab.hardware import Device, Gpu, example_gpu, usable_device
 from rooflab.launch import Launch
+from rooflab.measure.amounts import code_run
 from rooflab.process import send
 from rooflab.verdict import Entry
 
@@ -66,7 +67,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Runner:
     """`where` is the device for tensors. `backend` is the emulator's, and `events` what it has lately said.
 
-    `kernels` has the name and file of each kernel that was emulated before the last account.
+    `kernels` has the name and file of each kernel that was emulated before the last account, and `code` names what
+    ran of them.
     """
 
     where: torch.device
@@ -74,6 +76,7 @@ class Runner:
     backend: Emulation | None = None
     events: list[Event] = field(default_factory=list)
     kernels: set[tuple[str, str]] = field(default_factory=set)
+    code: set[str] = field(default_factory=set)
 
     def account(self, error: BaseException | None = None) -> list[Entry]:
         """The emulator's entries since this was last called. `error` is what ended that work, if anything did."""
@@ -85,6 +88,7 @@ class Runner:
             run.add(event)
         self.events.clear()
         self.kernels.update((launch.kernel, launch.file) for launch in run.launches if launch.counters)
+        self.code.update(code_run(run.launches))
         entries = [entry for launch in run.launches for entry in launch_entries(launch)]
         errors = (each for launch in run.launches for each in launch.errors if each.rule != "unsupported-instruction")
         return [*map(failure, errors), *entries, *run.entries]

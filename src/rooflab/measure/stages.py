@@ -227,9 +227,13 @@ def load_small(subject: Subject) -> tuple[Workload, list[str]]:
 
 
 def stages_of(
-    subject: Subject, dtype: str | None, card: Card, adapt: Callable[[Workload], Workload] = lambda each: each
-) -> Iterator[Stage | str]:
-    """Load `subject` here and run its stages; then any note on what they mean, and any stage that has changed."""
+    subject: Subject, dtype: str | None, card: Card, adapt: Callable[[Workload], Workload] = lambda each: each,
+    code: set[str] | None = None,
+) -> Iterator[Stage | str]:  # fmt: skip
+    """Load `subject` here and run its stages; then any note on what they mean, and any stage that has changed.
+
+    `code` gets the names of what was emulated.
+    """
     stages = []
     with running_on(card) as runner:
         loaded, notes = load_small(subject)
@@ -237,6 +241,8 @@ def stages_of(
         for stage in run_stages(workload, dtype, runner):
             stages.append(stage)
             yield stage
+    if code is not None:
+        code.update(runner.code)
     yield from notes
     if isinstance(workload, OwnOperation) and (allowed := workload.tolerance) != type(allowed)():
         yield f"The file's TOLERANCE adds rtol={allowed.rtol:g} and atol={allowed.atol:g}."

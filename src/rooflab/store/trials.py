@@ -22,8 +22,8 @@ class Entry(msgspec.Struct, frozen=True):
     `imports` has the hash of each of the user's modules that it imported, by its path from the file's folder.
 
     A `modelled` trial's times are predictions, by the `model` and compiler that it names. A script or a program was
-    checked with its `arguments`, and timed with those in `size`. `data_bytes` is what its kernels take and give at that
-    size, and `torch_us` the floor of torch's own operators beside them.
+    checked with its `arguments`, and timed with those in `size`. `work` has the bytes and the FLOPs that it was found
+    to need, and `torch_us` the floor of torch's own operators beside them.
     """
 
     trial: int
@@ -46,7 +46,7 @@ class Entry(msgspec.Struct, frozen=True):
     imports: dict[str, str | None] = {}
     model: str | None = None
     arguments: list[str] = []
-    data_bytes: float | None = None
+    work: dict[str, float] = {}
     torch_us: float | None = None
 
     def __post_init__(self) -> None:
