@@ -239,7 +239,7 @@ def modelled_trial(asked: Asked, content: bytes, log: TrialLog) -> tuple[list[St
         totals = totals_of(report, asked.gpu)
         stages.append(stage_of("dry run at full size", report))
         for unseen in [each for each in code_run(each for each, _ in made_by(report)) if each not in checked.code][:1]:
-            what = f"{unseen} runs only at full size, so its values were not checked; let a smaller size reach it"
+            what = f"{unseen} runs only at full size, so its values were not checked; emulate a size that reaches it"
             stages.append(Stage("emulation", "not run", what))
         if isinstance(totals, str):
             stages.append(Stage("prediction", "not run", totals))
