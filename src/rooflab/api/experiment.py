@@ -313,5 +313,5 @@ class Experiment:
         if not rows:
             return
         filled = {name: text for name, text in columns.items() if any(row.get(name) is not None for row in rows)}
-        count = "The row" if len(rows) == 1 else f"All {len(rows)} rows"
-        self.chapter.record(table, rows, key, filled, fold=f"{count} behind what follows ({rows[0]['evidence']})")
+        count = "the row" if len(rows) == 1 else f"all {len(rows)} rows"
+        self.chapter.record(table, rows, key, filled, fold=f"Show {count} ({rows[0]['evidence']})")
