@@ -157,21 +157,12 @@ def test_kernel_hides_no_other_kernels_error_from_emulate(emulate, rules):
     assert len(emulate(lambda: (doubled(ones()), overrun[(1,)](ones())), kernel="double").launches) == 1
 
 
-def test_a_fallback_from_an_extension_or_the_interpreter_is_incomplete(emulate, monkeypatch):
-    from torch.utils.cpp_extension import load_inline
-
-    def extension():
-        try:
-            load_inline("rooflab_test", "", cuda_sources="__global__ void k() {}")
-        except Exception:
-            doubled(ones())
-
+def test_the_interpreter_is_incomplete(emulate, monkeypatch):
     def interpreted():
         doubled(x := ones())
         monkeypatch.setitem(os.environ, "TRITON_INTERPRET", "1")
         triton.jit(double.fn)[(2,)](x, x, 512)
 
-    assert "C++ extension" in said(emulate(extension), "unchecked")
     assert "interpreter" in said(emulate(interpreted), "unchecked")
 
 

@@ -1,5 +1,7 @@
 """C++ kernels that a torch script compiles, and launches on its tensors."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.utils.cpp_extension import load_inline
@@ -57,6 +59,15 @@ def test_its_faults_have_their_lines():
     assert errors(rooflab.emulate(scaled, torch.ones(100), 101, gpu="mi300x")) == {("out-of-bounds", line)}
     report = rooflab.emulate(scaled, torch.ones(100), source=SCALE.replace("x[0]", "z"), gpu="mi300x")
     assert errors(report) == {("compile-error", line.replace("x[0]", "z"))}
+
+
+def test_a_fallback_after_a_kernel_that_does_not_compile_does_not_pass():
+    def script(x):
+        scaled(x)
+        with contextlib.suppress(RuntimeError):
+            scaled(x, source=SCALE.replace("x[0]", "z"))
+
+    assert not rooflab.emulate(script, torch.ones(100), gpu="mi300x").passed
 
 
 def test_it_races_with_torch_on_another_stream():

@@ -96,4 +96,12 @@ def test_a_baseline_of_883323c_still_gates_and_compares(tmp_path):
     report = rooflab.inspect(launch, gpu="mi300x", strict=True, baseline=baseline)
     (now := tmp_path / "now.json").write_text(json.dumps(report.data), encoding="utf-8")
     assert report.ok and rooflab.compare(baseline, now).ok
+
+    # A warning that only the refitted model gives is not new. With the same model, it is.
+    lacking = json.loads(baseline.read_text(encoding="utf-8"))
+    lacking["launches"][1]["findings"] = []
+    for model, is_accepted in ((None, True), (report.time_model, False)):
+        (old := tmp_path / "old.json").write_text(json.dumps(lacking | {"time_model": model}), encoding="utf-8")
+        gate = rooflab.inspect(launch, gpu="mi300x", strict=True, baseline=old, ignore="regression")
+        assert gate.ok == is_accepted == (not rooflab.compare(old, now).compiled[0]["new_findings"])
     assert not rooflab.inspect(launch, gpu="mi300x", baseline=baseline, kernels=1).ok

@@ -118,8 +118,8 @@ def _compare_inspections(old: Row, new: Row, gpu: str | None) -> dict[str, Any]:
         for name, side in (("OLD", old), ("NEW", new))
         if side.get("stopped") or side.get("outcome") == "incomplete"
     ]
-    data = compare_launches(before, after)
     predicted = predicted_changes(before, after, old.get("time_model"), new.get("time_model"))
+    data = compare_launches(before, after, is_other_model=predicted is None)
     slower = sum(row["verdict"] == "slower" for row in predicted or ())
     return data | {"regressions": data["regressions"] + slower, "predicted": predicted, "missing": missing}
 

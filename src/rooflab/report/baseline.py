@@ -11,7 +11,8 @@ import msgspec
 from rooflab.checks.rules import RULES, Finding
 from rooflab.errors import RooflabError
 from rooflab.files import PathLike, as_record, find_json, read_text
-from rooflab.store.regression import REASONS, pair_launches, reasons
+from rooflab.predict.constants import MODEL_VERSION
+from rooflab.store.regression import REASONS, pair_launches, reasons, reweighed_rules
 from rooflab.verdict import Entry
 
 BASELINE_LIMIT_MIB = 64
@@ -103,9 +104,11 @@ class Baseline:
         pairs = list(pair_launches(self.launches, entries))
         for (old, _), new in zip(pairs, entries, strict=False):
             had = {finding["rule"] for finding in old["findings"]} if old else set()
+            reweighed = reweighed_rules(old, new) if old and self.time_model != MODEL_VERSION else set()
             for finding in new["findings"]:
                 is_tuning = finding["rule"] in _OF_THE_TUNING
                 finding["new"] = finding["rule"] not in had if is_tuning else _identity(new, finding) not in known
+                finding["new"] &= finding["rule"] not in reweighed
             for reason in reasons(old or new, new):
                 if REASONS[reason] not in ignored:
                     _mark_worse(old or new, new, reason)

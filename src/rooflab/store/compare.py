@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rooflab.store.regression import code_change, pair_launches
+from rooflab.store.regression import code_change, pair_launches, reweighed_rules
 from rooflab.store.result import Result
 from rooflab.store.row import Row, is_observed
 
@@ -166,11 +166,13 @@ def _rules(launch: Mapping[str, Any] | None) -> set[str]:
     return {each["rule"] for each in launch["findings"] if each["severity"] != "note"} if launch else set()
 
 
-def _launch_change(old: Mapping[str, Any] | None, new: Mapping[str, Any] | None) -> Row:
+def _launch_change(old: Mapping[str, Any] | None, new: Mapping[str, Any] | None, is_other_model: bool) -> Row:
     launch = new or old or {}
     row = {name: launch.get(name) for name in ("kernel", "gpu", "arch", "config", "grid")}
     row |= code_change(old, new) if old and new else {"verdict": "added" if new else "vanished", "reason": None}
-    gained, fixed = sorted(_rules(new) - _rules(old)), sorted(_rules(old) - _rules(new) if new else ())
+    reweighed = reweighed_rules(old, new) if old and new and is_other_model else set()
+    before, after = _rules(old) - reweighed, _rules(new) - reweighed
+    gained, fixed = sorted(after - before), sorted(before - after if new else ())
     if gained and row["verdict"] != "worse":
         row |= {"verdict": "worse", "reason": f"new {gained[0]}" + ("" if old else ", in an added launch")}
     elif fixed and row["verdict"] in ("same", "changed"):
@@ -181,9 +183,9 @@ def _launch_change(old: Mapping[str, Any] | None, new: Mapping[str, Any] | None)
     return {"changes": {}, **row, **predicted, "new_findings": gained, "fixed_findings": fixed, "evidence": "compiled"}
 
 
-def compare_launches(old: Sequence[Row], new: Sequence[Row]) -> dict[str, Any]:
+def compare_launches(old: Sequence[Row], new: Sequence[Row], is_other_model: bool = False) -> dict[str, Any]:
     """Launch by launch, for the `launches` of two reports of `inspect`."""
-    rows = _worst_first(_launch_change(before, after) for before, after in pair_launches(old, new))
+    rows = _worst_first(_launch_change(before, after, is_other_model) for before, after in pair_launches(old, new))
     before, after = (", ".join(sorted({str(launch.get("triton")) for launch in side})) for side in (old, new))
     environment = [{"name": "triton", "old": before, "new": after}] if before != after else []
     return {"regressions": _regressions(rows), "environment": environment, "compiled": rows}

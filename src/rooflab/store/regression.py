@@ -51,6 +51,12 @@ def reasons(old: Figures, new: Figures) -> Iterator[str]:
         yield "narrower loads"
 
 
+def reweighed_rules(old: Figures, new: Figures) -> set[str]:
+    """For launches from two versions of the time model: the rules that may come or go although nothing has changed."""
+    before, after = ([each.get("code_hash"), *(each.get("grid") or ()), each.get("arguments")] for each in (old, new))
+    return {"narrow-loads", "uncoalesced", "bank-conflicts"} if before == after else set()
+
+
 def code_change(old: Figures, new: Figures) -> dict[str, Any]:
     """The figures that differ, as name: [old, new], and a verdict: same, changed, worse or better."""
     names = (name for name in old if name in new and name not in _NOT_CODE)
