@@ -9,7 +9,7 @@ import numpy as np
 from rooflab.emulator.memory import Allocation
 from rooflab.explain.failures import Told, WrongValue, about_value, authorship, explain_failure, explanation, guarded
 from rooflab.explain.formats import elements_of, in_words
-from rooflab.explain.history import Changes, Element, Forgotten, Journal, Store, layout_in, writer_of
+from rooflab.explain.history import Changes, Element, Forgotten, Journal, Store, layout_in, subscripted, writer_of
 from rooflab.explain.parting import SampleWriter
 from rooflab.explain.questions import Questions
 from rooflab.explain.recording import PAGE_BITS, Recorder, Recording, SavedPages
@@ -56,7 +56,7 @@ class Inquiry:
                 yield from explain_failure(wrong(), recordings)
             while self._asked:
                 (name, index), (element, kind) = self._asked.popitem()
-                asked = f"{name}[{', '.join(map(str, index))}]"
+                asked = subscripted(name, index)
                 for event in _answer(f"`{asked}`", element, kind):
                     yield replace(event, rule=asked) if isinstance(event, Entry) else event
 

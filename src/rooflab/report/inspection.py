@@ -10,6 +10,7 @@ from rooflab.backends.events import Run, is_stop
 from rooflab.checks.rules import ABOUT_SPEED
 from rooflab.errors import RooflabError, unknown
 from rooflab.explain.failures import explanation
+from rooflab.explain.history import subscripted
 from rooflab.explain.parting import first_parting
 from rooflab.isa.places import display_path
 from rooflab.launch import Launch
@@ -123,7 +124,7 @@ def _answers(runs: Sequence[Run], settings: Settings) -> Iterator[Entry]:
                 yield explanation(text)
     answered = {each.rule for run in runs for each in run.entries if each.kind == "explanation"}
     for name, index in settings.questions.who_wrote:
-        if (element := f"{name}[{', '.join(map(str, index))}]") not in answered:
+        if (element := subscripted(name, index)) not in answered:
             yield explanation(f"No launch that ran to its end had a parameter with the element `{element}`.")
 
 
