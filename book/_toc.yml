@@ -32,33 +32,25 @@ parts:
       - file: manual/support
   - caption: Manual
     chapters:
-      - file: manual/index
       - file: manual/tutorial
       - file: manual/install
-      - file: manual/commands
+      - file: manual/index
         sections:
-          - file: manual/specs
-          - file: manual/detect
-          - file: manual/roofline
-          - file: manual/llm
-          - file: manual/profile
-          - file: manual/inspect
-          - file: manual/dry-run
           - file: manual/emulate
+          - file: manual/inspect
           - file: manual/hip
           - file: manual/torch-compile
           - file: manual/pytest
-          - file: manual/failures
-          - file: manual/verdicts
-          - file: manual/rules
-          - file: manual/predict
           - file: manual/verify-bench
           - file: manual/tune-trial
+          - file: manual/specs
+          - file: manual/roofline
+          - file: manual/profile
           - file: manual/run
           - file: manual/results
-          - file: manual/book
-      - file: manual/python-api
+      - file: manual/verdicts
+      - file: manual/rules
+      - file: manual/failures
+      - file: manual/predict
       - file: manual/kernels
-      - file: manual/method
-      - file: manual/architecture
       - file: manual/contributing

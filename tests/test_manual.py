@@ -13,6 +13,7 @@ from rooflab.cli.main import COMMANDS, build_parser
 from rooflab.errors import RooflabError
 from rooflab.files import bundled
 from rooflab.publish.links import move_links
+from rooflab.report.guides import lab_anchors
 
 ROOT = bundled("book").parent
 MANUAL = ROOT / "book" / "manual"
@@ -73,24 +74,25 @@ def test_flags_that_a_commands_page_names_alone_exist():
     known = {flag for command in COMMANDS for flag in flags(command)}
     others = {"--offload-arch", "--full", "--query-gpu"}  # Of hipcc, hipconfig and nvidia-smi.
     for path in MANUAL.glob("*.md"):
-        if path.stem == "commands" or set(path.stem.split("-")) <= set(COMMANDS):
+        if path.stem == "index" or set(path.stem.split("-")) <= set(COMMANDS):
             named = re.findall(r"`(--[a-z][\w-]*)[^`]*`", FENCED.sub("", path.read_text(encoding="utf-8")))
             assert set(named) - known - others == set(), path.name
 
 
 def test_links_work_in_the_repository(page):
-    targets = []
-    move_links(prose(page), page, lambda target, _: targets.append(target))
-    assert [target for target in targets if not (ROOT / target).exists()] == []
+    links = []
+    move_links(prose(page), page, lambda target, anchor: links.append((target, anchor)))
+    assert [target for target, _ in links if not (ROOT / target).exists()] == []
+    assert [target + anchor for target, anchor in links if anchor and anchor not in lab_anchors(prose(target))] == []
 
 
 def test_the_manual_covers_every_command_export_and_page():
-    commands, api, index = (prose(f"book/manual/{name}.md") for name in ("commands", "python-api", "index"))
-    assert [name for name in COMMANDS if f"`rooflab {name}" not in commands] == []
-    assert [name for name in rooflab.__all__ if f"`{name}`" not in api] == []
-    assert [path.name for path in MANUAL.glob("*.md") if f"({path.name})" not in index] == ["index.md"]
+    index = prose("book/manual/index.md")
+    assert [name for name in COMMANDS if f"`rooflab {name}" not in index] == []
+    assert [name for name in rooflab.__all__ if f"`{name}`" not in index] == []
+    assert [path.name for path in MANUAL.glob("*.md") if f"({path.name}" not in index] == ["index.md"]
 
 
 def test_the_python_examples_give_what_they_show():
-    outcome = doctest.testfile(str(MANUAL / "python-api.md"), module_relative=False, encoding="utf-8")
+    outcome = doctest.testfile(str(MANUAL / "index.md"), module_relative=False, encoding="utf-8")
     assert outcome.attempted > 0 == outcome.failed

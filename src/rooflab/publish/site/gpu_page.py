@@ -174,7 +174,7 @@ def gpu_page(
         blocks += ["## Roofline", "None can be drawn: its bandwidth or its 16-bit peak is not known."]
     blocks += ["## Specs", _specs(gpu, references), "## Peak and achievable rates", _ceilings(gpu, references)]
     blocks += ["## Predicted times", _predictions(gpu, predictions)] if gpu.vendor == "amd" else []
-    nothing = "rooflab has timed nothing on this GPU. If you have one, [send its results](../manual/contributing.md)."
+    nothing = "rooflab has timed nothing on this GPU. If you have one, [send its results](../manual/results.md#a-gpus-results)."
     blocks += ["## Measurements", *([_measurements(result, titles) for result in results] or [nothing])]
     listed = (f"1. {web_link(address.partition('//')[2] or address, address)}" for address in references)
     blocks += ["## Sources", "\n".join(listed) or "The figures are from your own GPU file."]
