@@ -13,6 +13,7 @@ from rooflab.checks.rules import REFUSALS, Finding, is_accepted, worst_first
 from rooflab.checks.sanitizer import Execution, Sanitizer
 from rooflab.checks.static import static_faults
 from rooflab.checks.uninitialized import Uninitialized
+from rooflab.dry.census import Census, take_census
 from rooflab.dry.length import length_of
 from rooflab.dry.limit import Limit
 from rooflab.dry.matrix_sums import MatrixSums, choose_sums
@@ -35,7 +36,7 @@ Self = TypeVar("Self", bound="Result")
 
 @dataclass(frozen=True)
 class Mode:
-    """How a launch is run: `dry`, or with every value. A dry run heeds only `observers` of the other fields.
+    """How a launch is run: `dry`, or with every value. A dry run heeds only `observers` and `takes_census`.
 
     Unless it is `limited`, it may take any time. `before` and `after` are called around single instructions.
     `seed` chooses the order of workgroups and of an atomic's lanes. `observers` watch it beside the checks.
@@ -49,6 +50,7 @@ class Mode:
     seed: int = 0
     observers: Sequence[Observer] = ()
     matrix_sums: MatrixSums = "auto"
+    takes_census: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Result:
 
     `load_bits` is the width at which most bytes are loaded. `rules_not_run` are those that its front end cannot run.
     `accepted` has the rule and the line of each finding that a comment `rooflab: ignore[RULE]` leaves out.
+    A dry run with no error has a `census` if its Mode asks for one.
     """
 
     machine_code: Kernel = field(repr=False, compare=False)
@@ -82,6 +85,7 @@ class Result:
     load_bits: int | None = None
     rules_not_run: tuple[str, ...] = ()
     accepted: tuple[tuple[str, Place], ...] = ()
+    census: Census | None = field(default=None, repr=False, compare=False)
 
     @property
     def errors(self) -> list[Finding]:
@@ -139,9 +143,12 @@ def examine(
     prediction = Prediction()
     if work and isinstance(gpu, Gpu):
         prediction, findings = predict(work, gpu, findings)
-    return Result(
+    result = Result(
         kernel, name, figures, observed, prediction, worst_first(findings), load_bits, front_end.rules_not_run, accepted
     )
+    if mode.dry and mode.takes_census and observed.counters and not result.errors:
+        return replace(result, census=take_census(setup, front_end))
+    return result
 
 
 def _emulate(setup: Setup, front_end: FrontEnd, mode: Mode) -> Execution:

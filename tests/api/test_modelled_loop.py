@@ -5,16 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
-import triton
-import triton.language as tl
 
 import rooflab
 from rooflab.errors import RooflabError
-from rooflab.hardware import example_gpu
-from rooflab.measure.amounts import amounts_of, skipped_data
 from rooflab.predict.constants import MODEL_VERSION
-from rooflab.report.totals import made_by
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SCRIPT = """
@@ -31,7 +25,7 @@ y = torch.empty_like(x)
 double[lambda meta: ({grid},)](x, y, len(x), BLOCK={block}, num_warps={warps})
 {check}
 """
-FULL = str(2**26)
+FULL = str(2**24)
 
 
 def write(
@@ -54,7 +48,7 @@ def test_a_scripts_trials(tmp_path):
 
     first = rooflab.trial(write(path), FULL, gpu="mi300x", arguments=[1000])
     assert (first.verdict, first.evidence, first.arguments) == ("keep", "modelled", ["1000"])
-    assert "skips work" in trial(block=2048, grid='min(triton.cdiv(len(x), meta["BLOCK"]), 16384)').reason
+    assert "skips work" in trial(block=2048, grid='min(triton.cdiv(len(x), meta["BLOCK"]), 4096)').reason
     assert trial(block=2048).speedup > 2
     unchecked = trial(block=4096, factor=3, check="")
     assert (unchecked.verdict, unchecked.outcome) == ("revert", "incomplete") and "spoilt" in unchecked.reason
@@ -70,32 +64,21 @@ def test_a_scripts_trials(tmp_path):
         rooflab.trial(path, gpu="rx9070xt")
 
 
-@triton.jit
-def sums(x_ptr, y_ptr, BLOCK: tl.constexpr):
-    tl.store(y_ptr + tl.program_id(0), tl.sum(tl.load(x_ptr + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))))
+@pytest.mark.wide
+def test_arithmetic_that_is_wrong_only_at_full_size(tmp_path):
+    path = tmp_path / "double.py"
+    assert rooflab.trial(write(path), FULL, gpu="mi300x", arguments=[1000]).verdict == "keep"
+    wrong = rooflab.trial(write(path, block=2048, factor="tl.where(n > 10**6, 3, 2)"))
+    assert (wrong.verdict, wrong.outcome) == ("revert", "failed") and "values at full size failed" in wrong.reason
 
 
-@triton.jit
-def copies(x_ptr, y_ptr, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(y_ptr + at, tl.load(x_ptr + at))
-
-
-def test_what_counts_as_skipped_data():
-    def amounts(kernel, block, read, outputs=None):
-        def script():
-            x = torch.empty(2**20, device="cuda")
-            kernel[(read // block,)](x, torch.empty(outputs, device="cuda") if outputs else x, block)
-
-        return amounts_of(made_by(rooflab.inspect(script, gpu="mi300x")), example_gpu("mi300x"))
-
-    first = amounts(copies, 1024, 2**20, 2**20)
-    assert skipped_data(amounts(copies, 1024, 2**20), first) is None  # In place.
-    half = amounts(copies, 1024, 2**19, 2**20)
-    assert skipped_data(half, first) == "read 50% as much data"
-    assert skipped_data(half, first, spared=2**30) == "read only 50% of their tensors"
-    # torch adds up the partial sums, so fewer of them spare it work.
-    assert skipped_data(amounts(sums, 1024, 2**20, 2**10), amounts(sums, 8, 2**20, 2**17), spared=2**19) is None
+@pytest.mark.wide
+def test_a_size_that_is_too_large_to_emulate_is_counted_to_the_byte(tmp_path):
+    path = tmp_path / "double.py"
+    first = rooflab.trial(write(path, block=256), str(2**28 + 1), gpu="mi300x", arguments=[1000])
+    assert first.verdict == "keep" and "values at full size were not checked" in first.reason
+    short = rooflab.trial(write(path, block=2048, grid="max(1, len(x) // 2048)"))
+    assert short.verdict == "revert" and "do not read 2 bytes of their tensors" in short.reason
 
 
 MATMUL = """

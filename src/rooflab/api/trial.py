@@ -9,8 +9,9 @@ from msgspec.structs import asdict
 
 from rooflab import verdict
 from rooflab.api.bench import Size
-from rooflab.api.modelled_trial import Asked, modelled_trial
+from rooflab.api.modelled_trial import modelled_trial
 from rooflab.api.programs import kind_of
+from rooflab.api.trial_runs import Asked
 from rooflab.errors import RooflabError
 from rooflab.files import PathLike, decode, write_atomic
 from rooflab.hardware import Device, example_gpu

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rooflab.api.bench import Size, listed
-from rooflab.api.modelled_trial import Asked
 from rooflab.api.programs import kind_of
+from rooflab.api.trial_runs import Asked
 from rooflab.api.tune_script import search_script
 from rooflab.errors import RooflabError
 from rooflab.files import PathLike

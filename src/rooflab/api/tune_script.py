@@ -1,13 +1,13 @@
 """`tune` for a script: its costliest Triton kernels, by prediction, with its own check to verify the best."""
 
 import shlex
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rooflab.api.modelled_trial import Asked, check_script, examined, stage_of
+from rooflab.api.trial_runs import Asked, check_script, examined, stage_of
 from rooflab.backends.base import Settings
 from rooflab.backends.runs import Job, run_in_child
 from rooflab.checks.rules import REFUSALS
@@ -33,7 +33,15 @@ def _varied(asked: Asked, arguments: Sequence[str], settings: Settings, *variati
     )
 
 
-def _row(launches: Sequence[Launch], asked: Asked, whole: Amounts) -> Row:
+def _amounts(launches: Iterable[Launch]) -> Amounts:
+    """Their sum, since the configurations of one call do not tell each other's tensors apart."""
+    total = Counter[str]()
+    for launch in launches:
+        total.update(amounts_of([launch.census] if launch.census else []))
+    return total
+
+
+def _row(launches: Sequence[Launch], whole: Amounts) -> Row:
     """For one configuration's launches, over all the script's calls."""
     config = {name: value for name, value in launches[0].autotune["config"].items() if (name, value) != ("num_ctas", 1)}
     row: Row = {"config": config, "time_us": None, "speedup": None, "dropped": None}
@@ -43,7 +51,7 @@ def _row(launches: Sequence[Launch], asked: Asked, whole: Amounts) -> Row:
     if faults or any(each.predicted_us is None for each in launches):
         causes = (each.rule for launch in launches for each in launch.findings if each.rule in REFUSALS)
         return row | {"dropped": next(iter(faults), None) or next(causes, "no prediction")}
-    if what := skipped_data(amounts_of([(each, each.calls) for each in launches], asked.gpu), whole):
+    if what := skipped_data(_amounts(launches), whole):
         return row | {"dropped": f"skips work: beside the default, its launches {what}"}
     times = {name: sum(getattr(each, name) * each.calls for each in launches) for name in _TIMES}
     return row | times | {"predicted_bound": max(launches, key=lambda each: each.predicted_us).predicted_bound}
@@ -52,12 +60,13 @@ def _row(launches: Sequence[Launch], asked: Asked, whole: Amounts) -> Row:
 def _search(asked: Asked, full_size: Sequence[str], kernel: Row, own: Sequence[tuple[Launch, int]]) -> Search:
     name, has_dot = kernel["kernel"], any(each.matrix_instructions for each, _ in own)
     progress(f"compiling the configurations of {name}")
-    by_config, whole = defaultdict(list), amounts_of(own, asked.gpu)
-    for launch in _varied(asked, full_size, Settings(kernels=frozenset([name])), name, has_dot, None).compiled:
+    by_config, whole = defaultdict(list), _amounts(each for each, _ in own)
+    settings = Settings(kernels=frozenset([name]), takes_census=True)
+    for launch in _varied(asked, full_size, settings, name, has_dot, None).compiled:
         if launch.kernel == name and launch.autotune:
             by_config[repr(launch.autotune["config"])].append(launch)
     default = {key: kernel[key] for key in (*_TIMES, "predicted_bound")} | {"time_us": None}
-    rows = [_row(each, asked, whole) for each in by_config.values()]
+    rows = [_row(each, whole) for each in by_config.values()]
     found = Search(name, {}, "", default, rows, "the default is predicted to be the fastest", complete=bool(rows))
     ranked, passed = (
         sorted((row for row in rows if not row["dropped"]), key=lambda row: row["predicted_us"]),
@@ -88,7 +97,7 @@ def search_script(asked: Asked) -> Iterator[Search]:
     if fault := first_fault(check_script(asked)[0]):
         raise RooflabError(f"{asked.path} must pass under emulation before it is tuned: {fault}")
     full_size = asked.arguments if asked.size is None else shlex.split(str(asked.size))
-    report = examined(asked, Settings(), full_size)
+    report = examined(asked, Settings(takes_census=True), full_size)
     if fault := first_fault([stage_of("its dry run", report)]):
         raise RooflabError(f"{asked.path} cannot be tuned: {fault}")
     total, made, count = sum(each["predicted_us"] for each in report.kernels), made_by(report), 0

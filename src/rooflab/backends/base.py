@@ -36,7 +36,7 @@ class Settings:
 
     Unless it is `limited`, an emulated launch may take any time. `strict`, `ignored` and `baseline` are the options
     that change a verdict. They are here because pytest's tests get their verdicts in the process that runs them.
-    A dry run that `advises` says how to speed up a slow launch.
+    A dry run that `advises` says how to speed up a slow launch. One that `takes_census` tells each call's Census.
     """
 
     emulate: bool = False
@@ -45,6 +45,7 @@ class Settings:
     kernels: frozenset[str] = frozenset()
     probe: Probe | None = None
     advises: bool = False
+    takes_census: bool = False
     questions: Questions = field(default_factory=Questions)
     matrix_sums: MatrixSums = "auto"
     strict: bool = False
@@ -53,7 +54,7 @@ class Settings:
 
     @property
     def mode(self) -> Mode:
-        return Mode(not self.emulate, self.limited, matrix_sums=self.matrix_sums)
+        return Mode(not self.emulate, self.limited, matrix_sums=self.matrix_sums, takes_census=self.takes_census)
 
 
 class MissingTarget(RooflabError):

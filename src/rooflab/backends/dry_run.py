@@ -62,10 +62,18 @@ class _Examined(NamedTuple):
 
 @dataclass
 class _Examination:
-    """One distinct launch. It has a `result` once that has come back."""
+    """One distinct launch. It has a `result` once that has come back. `allocations` are those of its first call."""
 
     name: str
+    allocations: Sequence[int]
     result: _Examined | None = None
+
+
+def _storages(call: Call) -> list[Any]:
+    from rooflab.frontends.torch.sides import storage_of, unseen
+
+    with unseen():
+        return [storage for _, tensor in call.tensors() if (storage := storage_of(tensor)) is not None]
 
 
 class _DryTuning(Tuning):
@@ -102,6 +110,8 @@ class _DryTuning(Tuning):
 
     def finish(self, winner: Call | None) -> Any:
         self._backend.when_done(self._keep)
+        if winner and self.timed:
+            self._backend.tell_census(winner)
         for call, examination in self.timed:
             self._backend.forget_written(call, examination)
         if winner and not self.timed:  # None fits, which the winner's launch now says.
@@ -173,6 +183,7 @@ class DryRun(Backend):
         else:
             is_expected = self.expects_failure
             self.when_done(lambda: self._keep(examination, is_expected))
+            self.tell_census(call)
             self.forget_written(call, examination)
         return None if examination.result and examination.result.raises and call.grid else _Binary(call)
 
@@ -181,6 +192,22 @@ class DryRun(Backend):
             now, self.expects_failure = self.expects_failure, is_expected
             self.keep(launch)
             self.expects_failure = now
+
+    def tell_census(self, call: Call) -> None:
+        """Calls that differ only in their allocations share an examination, so each gets its own numbers."""
+        if not self.settings.takes_census:
+            return
+        examination = self._examination(call)
+        numbers = dict(zip(examination.allocations, self._allocations(call), strict=True))
+
+        def tell() -> None:
+            if examination.result and (launch := examination.result.launch) and launch.census:
+                self.tell(launch.census.renumbered(numbers))
+
+        self.when_done(tell)
+
+    def _allocations(self, call: Call) -> list[int]:
+        return [self.memory.allocation(each).number for each in _storages(call) if self.settings.takes_census]
 
     def _raise(self, call: Call, examination: _Examination) -> None:
         """What the card would, which did not come back from the copy that examined the launch."""
@@ -219,11 +246,13 @@ class DryRun(Backend):
             known = {name: found for name, tensor in call.tensors() if (found := self.known.for_kernel(tensor))}
         refused, guessed = self.tensors.refusal(call), self._guessed if call.grid else None
         digests = tuple((name, digest) for name, (_, digest) in known.items())
-        key = call.key, call.autotune is None, digests, str(refused or call.refusal), guessed
+        storages = _storages(call)
+        shared = tuple(map(storages.index, storages))  # A kernel that is right may race when it works in place.
+        key = call.key, call.autotune is None, shared, digests, str(refused or call.refusal), guessed
         self._own_copies()
         if key in self._examinations:
             return self._examinations[key]
-        examination = self._examinations[key] = _Examination(call.name)
+        examination = self._examinations[key] = _Examination(call.name, self._allocations(call))
         if self.settings.kernels and call.name not in self.settings.kernels:
             self.tell(Entry("kernel left out", "named", call.name))
             if not known:  # Otherwise it is compiled, to learn which of them it writes.

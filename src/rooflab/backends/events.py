@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from rooflab.checks.rules import Finding
+from rooflab.dry.census import Census
 from rooflab.frontends.stand_in import Event, FoundIn, JUnitFile, Placeholder, Progress, Tell, Withdrawn
 from rooflab.hardware import Gpu
 from rooflab.isa.places import Place
@@ -76,6 +77,7 @@ class Run:
     launches: DistinctLaunches = field(default_factory=DistinctLaunches)
     operators: Counter[OperatorCall] = field(default_factory=Counter)
     junit_files: set[str] = field(default_factory=set)
+    censuses: list[Census] = field(default_factory=list)
     _entries: dict[Hashable, Entry] = field(default_factory=dict)
     _tests: dict[Hashable, set[str]] = field(default_factory=dict)
 
@@ -107,6 +109,8 @@ class Run:
             self._tests.setdefault(event.key, set()).add(event.test)
         elif isinstance(event, JUnitFile):
             self.junit_files.add(event.path)
+        elif isinstance(event, Census):
+            self.censuses.append(event)
 
 
 def telling(run: Run, show: Callable[[str], None]) -> Tell:

@@ -28,7 +28,7 @@ class Allocation:
     """`data` is None where a dry run does not know it. What the runtime provides has no `slots`.
 
     `exact_sums` is how the first launch with matrix instructions that was given it added.
-    It counts as written, until a front end sets its `marks`.
+    It counts as written, until a front end sets its `marks`. Its `number` is never used again, as its address may be.
     """
 
     address: int
@@ -37,6 +37,7 @@ class Allocation:
     slots: range = range(0)
     exact_sums: bool | None = None
     marks: Marks = field(default_factory=Marks)
+    number: int = field(default_factory=itertools.count().__next__)
 
 
 class Memory:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from rooflab.checks.rules import Finding
+from rooflab.dry.census import Census
 from rooflab.errors import RooflabError, causes
 from rooflab.frontends.statements import Statements
 from rooflab.frontends.streams import Streams
@@ -73,7 +74,7 @@ class JUnitFile(NamedTuple):
     path: str
 
 
-Event = Launch | OperatorCall | Entry | Withdrawn | Placeholder | Progress | FoundIn | JUnitFile
+Event = Launch | OperatorCall | Entry | Withdrawn | Placeholder | Progress | FoundIn | JUnitFile | Census
 Tell = Callable[[Event], None]
 
 

@@ -1,18 +1,17 @@
 """How much work launches do, and which of their code runs: what shows that an edit has skipped some."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from rooflab.hardware import Gpu
+from rooflab.dry.census import Census, Touched, joined, length
 from rooflab.isa.instructions import matrix_cycles
 from rooflab.launch import Launch
-from rooflab.predict.caches import traffic
-from rooflab.predict.card import Card
 
 Calls = Sequence[tuple[Launch, int]]
 Amounts = Mapping[str, float]
-# What a dry run finds is an estimate, which differs a little between two tilings.
+# Two tilings differ a little in how much padding they read and multiply.
 ALL_THE_WORK = 0.95
 
 
@@ -21,34 +20,32 @@ def matrix_flops(launches: Calls) -> float:
     return sum(line["flops"] * calls for line, calls in lines if line["instructions"]["matrix"])
 
 
-def amounts_of(launches: Calls, gpu: Gpu) -> dict[str, float]:
-    """The bytes that are `read` and `written`, each once, and those of the same tensors that stay `unread` and
-    `unwritten`. What one launch writes and another reads is left out, since fusing them removes it.
+def amounts_of(calls: Sequence[Census]) -> dict[str, float]:
+    """The bytes of inputs that are `read` and of outputs that are `written`, each once, and those of the same tensors
+    that stay `unread` and `unwritten`. What one launch writes and another reads is neither: fusing them removes it.
+
+    `all_read` and `all_written` add up every tensor over all the `launches`.
     """
-    moved: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    users: dict[int, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
-    sizes, card = dict[int, float](), Card.of(gpu)
-    for number, (launch, calls) in enumerate(launches):
-        if card and (work := launch.prediction.work):
-            for stream, flow in zip(work.streams, traffic(work, card, False), strict=True):
-                if (at := stream.allocation) is not None:
-                    use, sizes[at] = "written" if stream.writes else "read", stream.allocation_bytes
-                    moved[at][use] = min(sizes[at], moved[at][use] + flow.least * calls)
-                    users[at][use].add(number)
-    amounts = dict.fromkeys(("read", "written", "unread", "unwritten"), 0.0)
-    for at, uses in moved.items():
-        readers, writers = users[at]["read"], users[at]["written"]
+    amounts = dict.fromkeys(("read", "written", "unread", "unwritten", "all_read", "all_written"), 0.0)
+    uses: dict[int, list[tuple[int, Touched]]] = defaultdict(list)
+    for call, census in enumerate(calls):
+        for each in census.touched:
+            uses[each.number].append((call, each))
+            amounts["all_written" if each.writes else "all_read"] += length(each.runs)
+    for of_tensor in uses.values():
+        readers, writers = ([call for call, each in of_tensor if each.writes == writes] for writes in (False, True))
         # A tensor that is updated in place is still an input, or an output.
-        is_input = bool(readers) and min(readers) <= min(writers, default=len(launches))
+        is_input = bool(readers) and min(readers) <= min(writers, default=len(calls))
         is_output = bool(writers) and max(writers) >= max(readers, default=0)
         for use in ["read"] * is_input + ["written"] * is_output:
-            amounts[use] += uses[use]
-            amounts[f"un{use}"] += sizes[at] - uses[use]
-    return amounts
+            covered = length(joined(each.runs for _, each in of_tensor if each.writes == (use == "written")))
+            amounts[use] += covered
+            amounts[f"un{use}"] += of_tensor[0][1].nbytes - covered
+    return amounts | {"launches": len(calls)}
 
 
 def skipped_data(new: Amounts, first: Amounts, spared: float = 0) -> str | None:
-    """What `new` leaves out, if anything. `spared` is the bytes that torch's operators no longer move."""
+    """What large part `new` leaves out, if any. `spared` is the bytes that torch's operators no longer move."""
     slack = 1 - ALL_THE_WORK
     for use, verb, whole in (("read", "read", first["read"]), ("written", "write", first["read"] + first["written"])):
         if new[use] + spared < first[use] - slack * whole:
@@ -56,6 +53,40 @@ def skipped_data(new: Amounts, first: Amounts, spared: float = 0) -> str | None:
         left = new[f"un{use}"]
         if new[use] < ALL_THE_WORK * first[use] and left - first[f"un{use}"] > slack * (new[use] + left):
             return f"{verb} only {new[use] / (new[use] + left):.0%} of their tensors"
+    return None
+
+
+def _savings(new: Amounts, first: Amounts) -> dict[str, str]:
+    """Each way in which `new` uses less data, however slightly, and the words for it."""
+    found = {}
+    for use, verb in (("read", "read"), ("written", "write")):
+        if (more := new[f"un{use}"] - first[f"un{use}"]) > 0 and new[use] < first[use]:
+            found[use] = f"do not {verb} {more:,.0f} bytes of their tensors"
+    if (fewer := first["read"] - new["read"]) > 0:
+        found["input"] = f"read {fewer:,.0f} fewer bytes"
+    return found
+
+
+def unproven_saving(new: Amounts, first: Amounts, when_emulated: Callable[[], Sequence[Amounts]]) -> str | None:
+    """What `new` saves at full size only, if anything. `when_emulated` gives the same pair at the emulated size.
+
+    A saving that is also made there has had its values checked: padding that is no longer read, or fused launches.
+    """
+    small = functools.cache(when_emulated)
+    for kind, what in _savings(new, first).items():
+        if kind not in _savings(*small()):
+            return what
+
+    def shares(pair: Sequence[Amounts]) -> list[float]:
+        return [min(1, pair[0][name] / (pair[1][name] or 1)) for name in ("launches", "all_read", "all_written")]
+
+    # Joining chunks, or the levels of a reduction, saves launches too, but hardly any reads or hardly any writes.
+    (launches, *moved), half_a_launch = shares([new, first]), 0.5 / first["launches"]
+    if launches < 1 and max(moved) < 1 - half_a_launch:
+        small_launches, *small_moved = shares(small())
+        is_less = (full < checked - half_a_launch for full, checked in zip(moved, small_moved, strict=True))
+        if launches < small_launches and all(is_less):
+            return f"are launched {new['launches']:.0f} time{'s' * (new['launches'] != 1)}, not {first['launches']:.0f}"
     return None
 
 

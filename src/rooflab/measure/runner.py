@@ -120,7 +120,7 @@ def _real(device: Device) -> Iterator[Runner]:
 
 
 @contextlib.contextmanager
-def _emulating(gpu: Gpu) -> Iterator[Runner]:
+def _emulating(gpu: Gpu, most_elements: int | None) -> Iterator[Runner]:
     events: list[Event] = []
 
     def tell(event: Event) -> None:
@@ -129,12 +129,12 @@ def _emulating(gpu: Gpu) -> Iterator[Runner]:
         events.append(event)
 
     with emulated(gpu, tell, tell=tell) as backend:
-        cast(RealTensors, backend.tensors).most_elements = MOST_EMULATED_ELEMENTS
+        cast(RealTensors, backend.tensors).most_elements = most_elements
         yield Runner(torch.device("cuda", 0), True, backend, events)
 
 
 @contextlib.contextmanager
-def running_on(card: Card) -> Iterator[Runner]:
-    """Within, launches go to `card`, and no gradients are kept."""
-    with _real(card) if isinstance(card, Device) else _emulating(card) as runner, torch.no_grad():
+def running_on(card: Card, most_elements: int | None = MOST_EMULATED_ELEMENTS) -> Iterator[Runner]:
+    """Within, launches go to `card`, and no gradients are kept. `most_elements` limits an emulated tensor."""
+    with _real(card) if isinstance(card, Device) else _emulating(card, most_elements) as runner, torch.no_grad():
         yield runner

@@ -194,6 +194,11 @@ def _stage(
     return Stage(name, status, ". ".join(said) or nothing, len(checks), worst, "refused" in statuses)
 
 
+def check_once(name: str, workload: Workload, case: Case, runner: Runner) -> Stage:
+    """A stage of one case."""
+    return _stage(name, [case], _once, workload, runner)
+
+
 def run_stages(workload: Workload, dtype: str | None, runner: Runner) -> Iterator[Stage]:
     """The five stages, in this process."""
     stopped, attempts = None, (_smoke, _once, _once, _repeated, _once)

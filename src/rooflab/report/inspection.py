@@ -8,6 +8,7 @@ from rooflab.backends.account import idle_kernels, launch_entries
 from rooflab.backends.base import Settings, is_emulated
 from rooflab.backends.events import Run, is_stop
 from rooflab.checks.rules import ABOUT_SPEED
+from rooflab.dry.census import Census
 from rooflab.errors import RooflabError, unknown
 from rooflab.explain.failures import explanation
 from rooflab.explain.history import subscripted
@@ -28,10 +29,14 @@ _UNREACHED = "only the launches that it really reaches are seen"
 
 @dataclass(frozen=True, repr=False)
 class Inspection(Report):
-    """`compiled` holds a Launch for each entry of `launches`, and `results` what a function returned on each GPU."""
+    """`compiled` holds a Launch for each entry of `launches`, and `results` what a function returned on each GPU.
+
+    `censuses` has one for each call, in order, if the run took them.
+    """
 
     compiled: Sequence[Launch] = ()
     results: Mapping[str, Any] = field(default_factory=dict)
+    censuses: Sequence[Census] = ()
 
     @property
     def result(self) -> Any:
@@ -191,4 +196,5 @@ def inspection(
         "launches": records,
     }
     results = {run.gpu.id: run.result for run in runs}
-    return Inspection(data, [*tables, verdict], outcome, launches, results, records=records)
+    censuses = [each for run in runs for each in run.censuses]
+    return Inspection(data, [*tables, verdict], outcome, launches, results, censuses, records=records)

@@ -210,6 +210,8 @@ def _run(
     result = result if session.mode.dry else result.without(["narrow-loads"])
     runtime.tell(launch := record_of(result, session.compiler, dispatch, described))
     runtime.tell(Withdrawn(running.key))
+    if launch.census:
+        runtime.tell(launch.census)
     session.witness.launched(launch, buffers.on_host)
     runtime.marks.launched(launch, buffers.on_host)
     if session.mode.dry:

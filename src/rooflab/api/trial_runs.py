@@ -1,0 +1,162 @@
+"""The runs of a file that a trial without the card is made of: emulated and dry, at a small size and at full size."""
+
+import functools
+import shlex
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rooflab.api.subject import examine
+from rooflab.backends.base import Settings
+from rooflab.explain.questions import Questions
+from rooflab.files import decode
+from rooflab.hardware import Gpu
+from rooflab.kernels.workload import Shape, Workload
+from rooflab.measure.candidate import Subject
+from rooflab.measure.cases import Case
+from rooflab.measure.own_operation import against_first
+from rooflab.measure.runner import running_on
+from rooflab.measure.stages import Stage, check_once, gather, results_of, stages_of
+from rooflab.measure.trials import load_kept, settings_of
+from rooflab.process import Died
+from rooflab.progress import progress
+from rooflab.report.inspection import Inspection
+from rooflab.report.totals import made_by
+from rooflab.store.row import Row
+from rooflab.store.trials import Entry, TrialLog
+
+VALUES = "values at full size"
+# Either takes about a minute to emulate and to compare with a reference.
+_MOST_INSTRUCTIONS, _MOST_BYTES = 1e8, 2**30
+
+
+class Asked(NamedTuple):
+    """The options of one trial. For a script or a program, `size` is its arguments at full size."""
+
+    path: Path
+    gpu: Gpu
+    size: str | Shape | None
+    dtype: str | None
+    arguments: Sequence[str]
+    cflags: str | None
+    timeout_s: float
+
+
+class Checked(NamedTuple):
+    """What the emulation has covered: names for the `code` that ran, at the size `small`.
+
+    A candidate has its `full` shape, and may say how many FLOPs it needs there. A script's are counted at `small`.
+    """
+
+    code: Collection[str] = ()
+    small: str | Shape = ""
+    full: Shape | None = None
+    needed_flops: float = 0
+    emulated_flops: float = 0
+
+
+def stage_of(name: str, report: Inspection) -> Stage:
+    status = {"passed": "passed", "failed": "failed"}.get(str(report.outcome), "not run")
+    wanted = "failed" if status == "failed" else "unchecked"
+    causes = sorted(
+        (each for each in report.account if each["status"] == wanted), key=lambda each: each["kind"] != "finding"
+    )
+    return Stage(name, status, next((each["text"] for each in causes), f"{len(report.launches)} launches"))
+
+
+def examined(
+    asked: Asked, settings: Settings, arguments: Sequence[str], size: Any = None, dtype: Any = None
+) -> Inspection:
+    return examine(
+        settings, asked.path, tuple(arguments), {}, asked.gpu, None, size, dtype, (), False, (), None, asked.timeout_s,
+        asked.cflags,
+    )  # fmt: skip
+
+
+def inspected(asked: Asked, size: Any, dtype: str | None, content: bytes | None = None) -> Inspection:
+    """A dry run of the file, or of an earlier version's `content` in a copy beside it. A script has no `dtype`."""
+    if content is not None:
+        with tempfile.NamedTemporaryFile(dir=asked.path.parent, prefix=".trial-", suffix=asked.path.suffix) as copy:
+            Path(copy.name).write_bytes(content)
+            return inspected(asked._replace(path=Path(copy.name)), size, dtype)
+    settings = Settings(takes_census=True)
+    return examined(asked, settings, (), size, dtype) if dtype else examined(asked, settings, shlex.split(size))
+
+
+def check_script(asked: Asked) -> tuple[list[Stage], Inspection]:
+    """Its own check decides, so that must notice when the kernels' results are spoilt."""
+    report = examined(asked, Settings(emulate=True), asked.arguments)
+    stages = [stage_of("emulation", report)]
+    spoiling = Settings(emulate=True, all_configs=False, questions=Questions(spoils=True))
+    if not report.passed:
+        return stages, report
+    progress("running it again with its kernels' results spoilt, which its check must notice")
+    if examined(asked, spoiling, asked.arguments).passed:
+        what = "it also passes when its kernels' results are spoilt; make it compare them with a reference, and fail"
+        stages.append(Stage("its own check", "not run", what))
+    return stages, report
+
+
+def _original(subject: Subject, log: TrialLog) -> Subject | None:
+    if not (kept := log.kept()):
+        return None
+    return Subject(subject.name, decode(log.read_copy(kept[0].trial)), str(log.copy_of(kept[0].trial)))
+
+
+def _with_reference(workload: Workload, original: Subject | None) -> Workload:
+    return against_first(workload, lambda: load_kept(original) if original else workload)
+
+
+def _candidates_stages(asked: Asked, subject: Subject, first: Entry | None, original: Subject | None) -> Iterator[Any]:
+    """The five stages, and then what the trial is timed at, and what they covered."""
+    settings, code, checked = Row(), set[str](), [Checked()]
+
+    def adapt(loaded: Workload) -> Workload:
+        found, shape = settings_of(loaded, first, asked.size, asked.dtype, asked.gpu.id)
+        settings.update(found)
+        workload = _with_reference(loaded, original)
+        checked.append(Checked(code, workload.check_sizes[0], shape, workload.flops(shape)))
+        return workload
+
+    yield from stages_of(subject, asked.dtype or (first and first.dtype) or "bf16", asked.gpu, adapt, code)
+    yield settings, checked[-1]
+
+
+def check_candidate(asked: Asked, subject: Subject, log: TrialLog) -> tuple[list[Stage], Row, Checked]:
+    job = functools.partial(_candidates_stages, asked, subject, next(iter(log.kept()), None), _original(subject, log))
+    stages, rest = gather(job, subject, asked.gpu, asked.timeout_s)
+    deaths = [Stage("full size", "not run", str(each)) for each in rest if isinstance(each, Exception)]
+    settings, checked = next((each for each in rest if isinstance(each, tuple)), ({}, Checked()))
+    return stages + deaths, settings, checked
+
+
+def _candidates_values(subject: Subject, original: Subject | None, case: Case, gpu: Gpu) -> Iterator[Stage]:
+    with running_on(gpu, most_elements=None) as runner:
+        yield check_once(VALUES, _with_reference(subject.load(), original), case, runner)
+
+
+def _is_too_large(dry: Inspection) -> bool:
+    instructions = sum(sum(launch.counters["instructions"].values()) * calls for launch, calls in made_by(dry))
+    tensors = {each.number: each.nbytes for census in dry.censuses for each in census.touched}
+    return instructions > _MOST_INSTRUCTIONS or sum(tensors.values()) > _MOST_BYTES
+
+
+def values_at_full_size(
+    asked: Asked, subject: Subject | None, log: TrialLog, settings: Row, checked: Checked, dry: Inspection
+) -> Stage:
+    """Emulates the timed size too, if its `dry` run shows that to be quick. `subject` is None for a script."""
+    if _is_too_large(dry):
+        return Stage(VALUES, "skipped", "it would take too long to emulate")
+    progress("emulating it at full size")
+    if subject is None:
+        report = examined(asked, Settings(emulate=True, all_configs=False), shlex.split(settings["size"]))
+        stage = stage_of(VALUES, report)
+    else:
+        case = Case(checked.full or {}, settings["dtype"])
+        job = functools.partial(_candidates_values, subject, _original(subject, log), case, asked.gpu)
+        try:
+            [stage] = results_of(job, subject, asked.gpu, asked.timeout_s)
+        except Died as death:
+            stage = Stage(VALUES, "not run", str(death))
+    return Stage(VALUES, "skipped", stage.detail) if stage.status == "not run" else stage
