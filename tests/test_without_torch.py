@@ -66,7 +66,13 @@ def test_the_rest_say_what_to_install(rooflab_without, names, line):
     assert any(name in message.lower() for name in names)
 
 
-@pytest.mark.parametrize("chapter", sorted(path.stem for path in bundled("notebooks").glob("*.ipynb")))
+@pytest.mark.parametrize(
+    "chapter",
+    [
+        pytest.param(name, marks=() if name in ("ceilings", "dtype_casts", "hip_wmma") else pytest.mark.wide)
+        for name in sorted(path.stem for path in bundled("notebooks").glob("*.ipynb"))
+    ],
+)
 def test_a_chapter_runs_without_triton_and_compiles_nothing(rooflab_without, tmp_path, chapter):
     from rooflab.store.runs import read_executed
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import triton
+import triton.language as tl
 
 import rooflab
 from rooflab.errors import MachineError
@@ -345,3 +346,18 @@ def test_a_failing_pass_is_reported_in_the_compilers_words_at_its_line(library, 
 def test_a_target_that_triton_lacks_is_no_finding_and_hides_no_other(copied):
     report = rooflab.inspect(copied, EVEN, gpu=["gfx900", "mi300x"])
     assert report.outcome == "incomplete" and "cannot compile for gfx900" in report.stopped and not rules(report)
+
+
+@triton.jit
+def next_block(x_ptr, y_ptr):
+    at = tl.program_id(0) * 256 + tl.arange(0, 256)
+    tl.store(y_ptr + at, tl.load(x_ptr + at + 256))
+
+
+def test_a_call_in_place_is_examined_apart_from_the_same_call_on_two_tensors():
+    def calls():
+        x, y = torch.empty(1024, device="cuda"), torch.empty(1024, device="cuda")
+        next_block[(3,)](x, y)
+        next_block[(3,)](x, x)
+
+    assert [each.rule for launch in rooflab.inspect(calls, gpu="mi300x").compiled for each in launch.errors] == ["race"]

@@ -5,6 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+import triton
+import triton.language as tl
 
 import rooflab
 from rooflab.errors import RooflabError
@@ -50,18 +53,27 @@ def test_a_scripts_trials(tmp_path):
     assert (first.verdict, first.evidence, first.arguments) == ("keep", "modelled", ["1000"])
     assert "skips work" in trial(block=2048, grid='min(triton.cdiv(len(x), meta["BLOCK"]), 4096)').reason
     assert trial(block=2048).speedup > 2
+    with pytest.raises(RooflabError, match="have the gpu mi300x, not rx9070xt"):
+        rooflab.trial(path, gpu="rx9070xt")
+
+
+@pytest.mark.wide
+def test_a_scripts_check_must_be_real_and_an_older_models_time_is_not_trusted(tmp_path):
+    path = tmp_path / "double.py"
+
+    def trial(**edit):
+        return rooflab.trial(write(path, **edit))
+
+    assert rooflab.trial(write(path, block=2048), FULL, gpu="mi300x", arguments=[1000]).verdict == "keep"
     unchecked = trial(block=4096, factor=3, check="")
     assert (unchecked.verdict, unchecked.outcome) == ("revert", "incomplete") and "spoilt" in unchecked.reason
     assert "AssertionError" in trial(block=4096, factor=3).reason
 
-    # A time from another version of the model is not trusted.
     log = tmp_path / "double.trials" / "log.jsonl"
     old = [json.loads(line) | {"model": "1"} for line in log.read_text("utf-8").splitlines()]
     log.write_text("\n".join(json.dumps(each | {"time_us": each["time_us"] and 1e6}) for each in old), "utf-8")
     same = trial(block=2048)
     assert same.reason.startswith("too close to call") and (same.verdict, same.speedup) == ("revert", 1)
-    with pytest.raises(RooflabError, match="have the gpu mi300x, not rx9070xt"):
-        rooflab.trial(path, gpu="rx9070xt")
 
 
 @pytest.mark.wide
@@ -79,6 +91,12 @@ def test_a_size_that_is_too_large_to_emulate_is_counted_to_the_byte(tmp_path):
     assert first.verdict == "keep" and "values at full size were not checked" in first.reason
     short = rooflab.trial(write(path, block=2048, grid="max(1, len(x) // 2048)"))
     assert short.verdict == "revert" and "do not read 2 bytes of their tensors" in short.reason
+
+
+@triton.jit
+def negate(x_ptr, y_ptr, BLOCK: tl.constexpr, SCALE: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y_ptr + at, -SCALE * tl.load(x_ptr + at))
 
 
 MATMUL = """
@@ -163,6 +181,17 @@ def test_a_slow_launch_gets_an_option_with_its_real_gain(tmp_path):
     assert "num_warps=1" in advice["fix"]
     (tmp_path / "fixed.py").write_text(starter.read_text("utf-8").replace("num_warps=4", "num_warps=1"), "utf-8")
     [fixed] = rooflab.inspect(tmp_path / "fixed.py", size="narrow", gpu="mi300x").launches
+    assert advice["cost_us"] == pytest.approx(slow["predicted_us"] - fixed["predicted_us"])
+
+
+def test_a_larger_tile_is_tried_where_the_grid_follows_it():
+    def launch(block):
+        x = torch.empty(2**26, device="cuda")
+        negate[lambda meta: (len(x) // meta["BLOCK"],)](x, torch.empty_like(x), block, 1024, num_warps=1)
+
+    [slow], [fixed] = (rooflab.inspect(launch, block, gpu="mi300x").launches for block in (16, 256))
+    [advice] = [each for each in slow["findings"] if each["rule"] == "slow-launch"]
+    assert advice["fix"].startswith("launch it with BLOCK=256,")
     assert advice["cost_us"] == pytest.approx(slow["predicted_us"] - fixed["predicted_us"])
 
 

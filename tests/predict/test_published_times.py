@@ -72,6 +72,7 @@ def test_the_smallest_gain_is_the_first_from_which_nine_in_ten_were_real():
     assert all(gain.is_right for gain in edits) and f"All {len(edits)} edits" in MANUAL
 
 
+@pytest.mark.wide
 def test_this_tritons_code_is_about_as_close_where_its_loops_do_not_spill():
     """The rows are scored with other versions. Those compile a few kernels quite differently, hence the median."""
     errors, stored = [], []

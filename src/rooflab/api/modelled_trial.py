@@ -32,6 +32,7 @@ from rooflab.measure.amounts import (
 from rooflab.measure.candidate import Subject
 from rooflab.measure.stages import Stage, first_fault
 from rooflab.measure.trials import check_same
+from rooflab.models.roofline import place
 from rooflab.predict.constants import MODEL_VERSION, SMALLEST_GAIN
 from rooflab.progress import progress
 from rooflab.report.inspection import Inspection
@@ -101,8 +102,12 @@ def _fewer_products(work: Amounts, kept: Sequence[Entry]) -> Stage | None:
 
 def _skipped(asked: Asked, log: TrialLog, settings: Row, checked: Checked, work: Amounts) -> Stage | None:
     """Why a version cannot be taken to do all that the kept ones do."""
-    if not (kept := log.kept()) or not kept[0].work:
+    if not (kept := log.kept()):
         return None
+    if work.keys() - kept[0].work.keys():
+        raise RooflabError(
+            f"{log.path} does not say how much work trial {kept[0].trial} does; start anew with --log DIR"
+        )
     first, beside = kept[0].work, f"at full size, beside trial {kept[0].trial}, its kernels"
 
     def when_emulated() -> list[Amounts]:
@@ -119,14 +124,24 @@ def _skipped(asked: Asked, log: TrialLog, settings: Row, checked: Checked, work:
     return None
 
 
-def _decide(asked: Asked, log: TrialLog, settings: Row, report: Inspection, totals: Totals) -> Row:
+def _roof_us(asked: Asked, dtype: str | None, checked: Checked, report: Inspection, totals: Totals) -> float:
+    """The launches' floor counts all that they do, needed or not. So a candidate's own counts come first."""
+    if not dtype or not checked.needed_flops:
+        return totals.floor_us
+    unit = dtype if matrix_flops(made_by(report)) else "fp32_vector"
+    share = place(asked.gpu, unit, checked.needed_flops, checked.needed_bytes, totals.time_us).peak.pct_roof
+    return min(totals.floor_us, totals.time_us * share / 100) if share else totals.floor_us
+
+
+def _decide(asked: Asked, log: TrialLog, settings: Row, checked: Checked, report: Inspection, totals: Totals) -> Row:
     first = next(iter(log.kept()), None)
     # Work that an edit has moved to torch's operators is not free.
     moved_us = max(0, _torch_us(report) - (first.torch_us or 0)) if first else 0
     time_us = totals.time_us + moved_us
+    roof_us = _roof_us(asked, settings["dtype"], checked, report, totals)
     figures = {
         "time_us": time_us, "low_us": totals.low_us + moved_us, "high_us": totals.high_us + moved_us,
-        "pct_roof": 100 * totals.floor_us / time_us, "model": _model(report), "torch_us": _torch_us(report),
+        "pct_roof": 100 * roof_us / time_us, "model": _model(report), "torch_us": _torch_us(report),
     }  # fmt: skip
     if first is None:
         return figures | {"verdict": "keep", "reason": f"the first version that passes: {time_us:.3g} µs predicted"}
@@ -177,7 +192,7 @@ def _at_full_size(
         stages.append(skipped)
     if first_fault(stages):
         return stages, {}
-    row = _decide(asked, log, settings, report, totals)
+    row = _decide(asked, log, settings, checked, report, totals)
     if row["verdict"] == "keep" and checked.small not in (settings["size"], checked.full):
         stages.append(values := values_at_full_size(asked, candidate, log, settings, checked, report))
         if values.status == "skipped":

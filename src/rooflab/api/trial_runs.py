@@ -46,13 +46,14 @@ class Asked(NamedTuple):
 class Checked(NamedTuple):
     """What the emulation has covered: names for the `code` that ran, at the size `small`.
 
-    A candidate has its `full` shape, and may say how many FLOPs it needs there. A script's are counted at `small`.
+    A candidate has its `full` shape, and may say what it needs there. A script's FLOPs are counted at `small`.
     """
 
     code: Collection[str] = ()
     small: str | Shape = ""
     full: Shape | None = None
     needed_flops: float = 0
+    needed_bytes: float = 0
     emulated_flops: float = 0
 
 
@@ -116,7 +117,8 @@ def _candidates_stages(asked: Asked, subject: Subject, first: Entry | None, orig
         found, shape = settings_of(loaded, first, asked.size, asked.dtype, asked.gpu.id)
         settings.update(found)
         workload = _with_reference(loaded, original)
-        checked.append(Checked(code, workload.check_sizes[0], shape, workload.flops(shape)))
+        needed = workload.flops(shape), workload.bytes(shape, workload.dtype(found["dtype"]).itemsize)
+        checked.append(Checked(code, workload.check_sizes[0], shape, *needed))
         return workload
 
     yield from stages_of(subject, asked.dtype or (first and first.dtype) or "bf16", asked.gpu, adapt, code)

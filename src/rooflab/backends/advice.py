@@ -1,17 +1,25 @@
-"""Advice for a launch that is predicted to be slow. Where a launch option may help, it is compiled and tried."""
+"""Advice for a launch that is predicted to be slow. Options and larger tiles that may help are compiled and tried."""
 
+import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rooflab.checks.rules import Fault, Finding, worst_first
+from rooflab.frontends.triton.call import Call
 from rooflab.hardware.occupancy import MAX_THREADS
 from rooflab.isa.places import Place
 from rooflab.launch import Launch
 from rooflab.predict.constants import SMALLEST_GAIN
 
-WithOption = Callable[[dict[str, Any]], Launch | None]
-"""The same launch with other options, unless that does not compile."""
+
+class Variants(NamedTuple):
+    """`examine` takes the `call` once it has been changed. It gives None if that does not compile."""
+
+    call: Call
+    examine: Callable[[Call], Launch | None]
+
 
 # A launch is slow at this many times its floor, and some microseconds more. Tuned kernels stay below that.
 _SLOW, _SLOW_WITH_MATRICES, _SLOW_US = 2.0, 2.5, 10
@@ -49,8 +57,31 @@ def _options(launch: Launch) -> Iterator[dict[str, Any]]:
         yield {"num_stages": 1 if config["num_stages"] > 1 else 2}
 
 
-def _best_option(launch: Launch, with_option: WithOption) -> tuple[str, Launch] | None:
-    tried = ((" ".join(f"{k}={v}" for k, v in each.items()), with_option(each)) for each in _options(launch))
+def _tiles(call: Call) -> dict[str, int]:
+    """The constants that size a program's tile: those for which twice the value gives a smaller grid."""
+    assert call.changed and call.grid
+    tiles = dict[str, int]()
+    for name in call.constexprs:
+        with contextlib.suppress(Exception):  # The grid's function is the user's, and may refuse the value.
+            if type(size := call.values[name]) is int and call.changed({}).grid == call.grid:
+                is_tile = math.prod(call.changed({name: 2 * size}).grid or ()) < math.prod(call.grid)
+                tiles |= {name: size} if is_tile else {}
+    return tiles
+
+
+def _larger_tiles(call: Call, launch: Launch) -> Iterator[dict[str, Any]]:
+    if (tiles := _tiles(call)) and not launch.figures.spills:
+        for factor in (2, 4) if launch.figures.matrix_instructions else (4, 16):
+            yield {name: factor * size for name, size in tiles.items()}
+
+
+def _best_option(launch: Launch, variants: Variants) -> tuple[str, Launch] | None:
+    call, tried = variants.call, []
+    assert call.changed
+    for changes in (*_options(launch), *_larger_tiles(call, launch)):
+        with contextlib.suppress(Exception):
+            other = variants.examine(call.changed(changes))
+            tried.append((" ".join(f"{name}={value}" for name, value in changes.items()), other))
     sound = [(name, other) for name, other in tried if other and other.predicted_us and not other.errors]
     best = min(sound, key=lambda each: each[1].predicted_us, default=None)
     return best if best and launch.predicted_us >= SMALLEST_GAIN * best[1].predicted_us else None
@@ -71,19 +102,19 @@ def _with_better(launch: Launch, option: str, better: Launch) -> Launch:
     if spills := [each for each in findings if each.rule == "spills" and not better.figures.spills]:
         findings[findings.index(spills[0])] = replace(spills[0], fix=fix, cost_us=saved)
     else:
-        cost = f"it is {launch.predicted_us / better.predicted_us:.2g}x slower than with that option"
+        cost = f"it is {launch.predicted_us / better.predicted_us:.2g}x slower than with that change"
         findings.append(replace(_note(launch, cost, fix), cost_us=saved))
     return replace(launch, findings=worst_first(findings))
 
 
-def advised(launch: Launch, with_option: WithOption | None = None) -> Launch:
+def advised(launch: Launch, variants: Variants | None = None) -> Launch:
     if not _is_slow(launch) or any(each.rule in _FIX_FIRST for each in launch.findings):
         return launch
-    if with_option and (best := _best_option(launch, with_option)):
+    if variants and (best := _best_option(launch, variants)):
         return _with_better(launch, *best)
     if any((each.cost_us or 0) >= _EXPLAINED * launch.predicted_us for each in launch.findings):
         return launch
     fix = _FIXES.get(launch.predicted_bound, _FIXES["latency"]).format(group="program" if launch.triton else "block")
     cost = f"at most {launch.predicted_us - launch.floor_us:.3g} µs a call can be gained"
-    cost += "; nearby launch options were compiled, and gain too little to tell" * bool(with_option)
+    cost += "; nearby launch options were compiled, and gain too little to tell" * bool(variants)
     return launch.with_findings([_note(launch, cost, fix)])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, Any, NamedTuple
 
-from rooflab.backends.advice import advised
+from rooflab.backends.advice import Variants, advised
 from rooflab.backends.base import Backend, MissingTarget, Settings, is_emulated
 from rooflab.backends.children import with_children
 from rooflab.backends.events import launches_to
@@ -20,7 +20,6 @@ from rooflab.frontends.triton.autotuner import is_skipped_by_tuner
 from rooflab.frontends.triton.call import Call, compiler_output
 from rooflab.frontends.triton.driver import launching_on
 from rooflab.frontends.triton.outputs import Outputs
-from rooflab.frontends.triton.variants import compiled_with
 from rooflab.hardware import Gpu, example_gpu
 from rooflab.isa.places import Place, display_path
 from rooflab.launch import DistinctLaunches, Launch
@@ -289,18 +288,17 @@ class DryRun(Backend):
             with self._holding(call, data, written):
                 launch = self.execute(call, binary, launch)
                 if self.settings.advises and not call.generated:
-                    can_vary = call.kernel is not None and call.autotune is None
-                    launch = advised(launch, functools.partial(self._with_option, call, binary) if can_vary else None)
+                    can_vary = call.changed is not None and call.autotune is None
+                    launch = advised(launch, Variants(call, self._variant) if can_vary else None)
         return _Examined(launch, written)
 
-    def _with_option(self, call: Call, binary: Any, option: dict[str, Any]) -> Launch | None:
+    def _variant(self, call: Call) -> Launch | None:
         try:
             with tempfile.TemporaryFile() as log, compiler_output(log):
-                other = compiled_with(binary, option)
+                binary = call.compile()
         except Exception:
             return None
-        call = replace(call, options=call.options | option)
-        return self.execute(call, other, self.examiner.read(call, other))
+        return self.execute(call, binary, self.examiner.read(call, binary))
 
     @contextlib.contextmanager
     def _holding(self, call: Call, data: dict[str, Any], written: frozenset[str]) -> Iterator[None]:

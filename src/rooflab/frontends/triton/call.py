@@ -23,7 +23,8 @@ class Call:
     `compile` gives Triton's CompiledKernel. `kernel` is None for code that was compiled from IR. `autotune` has the
     `config` that an autotuner is trying, and the number of the autotuner's `call`. `refusal` is what Triton's launcher
     raises for this grid. A kernel that torch.compile wrote is `generated`. If `compile` leaves its assertions
-    out, `compile_asserting` gives a build that has them.
+    out, `compile_asserting` gives a build that has them. `changed` gives the call with other values for some
+    arguments or launch options, and with the grid that follows from those.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Call:
     refusal: Exception | None = None
     generated: Generated | None = None
     compile_asserting: Callable[[], Any] | None = None
+    changed: Callable[[dict[str, Any]], "Call"] | None = None
 
     @classmethod
     def of(cls, kernel: Any, args: tuple, kwargs: dict[str, Any], grid: Any, compile: Callable[[], Any]) -> "Call":

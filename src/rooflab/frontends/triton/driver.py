@@ -65,7 +65,7 @@ class _Seam:
         self._drivers, self._run = driver, inspect.unwrap(JITFunction.run)
         self._caches: dict[int, tuple[Any, dict]] = {}
 
-    def run(self, kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    def _call(self, kernel: Any, args: tuple, kwargs: dict[str, Any], grid: Any) -> Call:
         # The kernel's own cache is keyed by device index, so it must never see a binary for another GPU.
         _, caches = self._caches.setdefault(id(kernel), (kernel, defaultdict(kernel.create_binder)))
 
@@ -78,8 +78,14 @@ class _Seam:
             finally:
                 kernel.device_caches, self._drivers._active = own
 
+        def changed(changes: dict[str, Any]) -> Call:
+            return self._call(kernel, (), dict(zip(kernel.arg_names, args, strict=False)) | kwargs | changes, grid)
+
+        return replace(Call.of(kernel, args, kwargs, grid, compile_), changed=changed)
+
+    def run(self, kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         with self.stand_in.lock:
-            call = Call.of(kernel, args, kwargs, None if warmup else grid, compile_)
+            call = self._call(kernel, args, kwargs, None if warmup else grid)
             if grid is None and not warmup:
                 call = replace(call, refusal=TypeError("the grid is None"))
             return self.autotuners.launch(call)
