@@ -1,9 +1,10 @@
 """Install rooflab as a package and use it in an empty folder: `.venv/bin/python scripts/check_wheel.py [GIT_URL]`.
 
 Without a URL it builds a wheel of this checkout. The other packages are borrowed from the Python that runs this.
-The HIP example needs clang.
+The HIP example needs clang. The book is built with two chapters executed, or with all under `--every-chapter`.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -14,7 +15,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-CHAPTER = "llm_ceilings"
+CHAPTER, HIP_CHAPTER = "llm_ceilings", "hip_waves"
 
 
 def snapshot(folder: Path) -> dict[Path, bytes]:
@@ -22,7 +23,7 @@ def snapshot(folder: Path) -> dict[Path, bytes]:
     return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
-def check(scratch: Path, source: str) -> None:
+def check(scratch: Path, source: str, every_chapter: bool) -> None:
     pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
     subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", str(scratch), source], check=True)
     venv.create(scratch / "venv")
@@ -53,12 +54,20 @@ def check(scratch: Path, source: str) -> None:
     assert list((empty / "copy").rglob(f"{CHAPTER}.ipynb")), "lab copied no notebooks"
     [launch] = rooflab("emulate", "copy/examples/reduce/2_wide.hip", "--gpu", "rx9070xt")["launches"]
     assert launch["counters"], "the HIP example ran no kernel"
-    rooflab("book", "--only", CHAPTER, "--quick", "--out", "site")
-    assert "rooflab-table" in (empty / "site" / "notebooks" / f"{CHAPTER}.html").read_text(encoding="utf-8")
+    jobs = rooflab("book", *([] if every_chapter else ["--only", CHAPTER, "--only", HIP_CHAPTER, "--quick"]))["jobs"]
+    assert {job["status"] for job in jobs} == {"ok"}, jobs
+    for chapter in (CHAPTER, HIP_CHAPTER):
+        page = (empty / "_build" / "html" / "notebooks" / f"{chapter}.html").read_text(encoding="utf-8")
+        assert "rooflab-table" in page, f"{chapter} has no outputs"
+        assert "edits do nothing" not in page, f"{chapter} found no HIP compiler, and shows stored results"
     assert snapshot(package) == installed, "something was written into the package"
     print("The installed package works outside the checkout.")
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", nargs="?", default=str(ROOT), help="such as git+file:///path/to/rooflab@main")
+    parser.add_argument("--every-chapter", action="store_true")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        check(Path(temporary), sys.argv[1] if sys.argv[1:] else str(ROOT))
+        check(Path(temporary), options.source, options.every_chapter)

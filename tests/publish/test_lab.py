@@ -40,6 +40,17 @@ def test_an_upgrade_renews_what_the_user_has_not_edited_and_nothing_else(tmp_pat
     assert renewed == ["opened.ipynb", "deleted.ipynb", "untouched.md"]
 
 
+def test_an_upgrade_removes_the_manuals_dropped_pages_unless_they_were_edited(tmp_path, monkeypatch):
+    names = ["book/manual/dropped.md", "book/manual/edited.md", "examples/imported.py"]
+    monkeypatch.setattr(module, "originals", lambda: dict.fromkeys(names, b"first"))
+    rooflab.lab(tmp_path, launch=False)
+    (tmp_path / "book/manual/edited.md").write_bytes(b"mine")
+    (tmp_path / "book/manual/their-own.md").write_bytes(b"first")
+    monkeypatch.setattr(module, "originals", dict)
+    assert rooflab.lab(tmp_path, launch=False).removed == ["book/manual/dropped.md"]
+    assert sorted(path.name for path in tmp_path.rglob("[!.]*.*")) == ["edited.md", "imported.py", "their-own.md"]
+
+
 def test_the_copy_has_what_its_pages_name_and_is_not_nested(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rooflab.lab(launch=False)

@@ -21,7 +21,8 @@ from rooflab.report.guides import headings, lab_anchors
 from rooflab.store.runs import cell_source
 from rooflab.store.stamp import PACKAGE
 
-_COPIED = ("notebooks", "knowledge", "book/manual", "examples")
+_MANUAL = "book/manual"
+_COPIED = ("notebooks", "knowledge", _MANUAL, "examples")
 _RECORD = ".rooflab-copies.json"
 _START = "START.md"
 _WELCOME = """# rooflab
@@ -94,15 +95,24 @@ def _marks(name: str, content: bytes) -> list[str]:
 
 
 def copy_to(folder: Path) -> dict[str, list[str]]:
-    """Copy what is missing, and renew what is still as it was copied. Gives the files, by what became of them."""
+    """Copy what is missing, and renew what is still as it was copied. Gives the files, by what became of them.
+
+    An unedited page that the manual no longer has is removed, since it would describe an earlier version.
+    """
     if PACKAGE in (folder, *folder.parents) or folder == bundled("book").parent:
         raise RooflabError("that folder holds rooflab's originals; choose a folder of your own")
     try:
         copied = dict(json.loads((folder / _RECORD).read_bytes()))
     except (OSError, ValueError, TypeError):
         copied = {}
-    states: dict[str, list[str]] = {"copied": [], "updated": [], "edited": [], "current": []}
-    for name, ours in originals().items():
+    states: dict[str, list[str]] = {"copied": [], "updated": [], "edited": [], "current": [], "removed": []}
+    fresh = originals()
+    for name, content in read_folder(folder / _MANUAL).items():
+        page = f"{_MANUAL}/{name}"
+        if page not in fresh and copied.pop(page, None) in _marks(page, content):
+            (folder / page).unlink()
+            states["removed"].append(page)
+    for name, ours in fresh.items():
         target, mark = folder / name, _marks(name, ours)[-1]
         theirs = _marks(name, target.read_bytes()) if target.exists() else []
         renewable = "updated" if copied.get(name) in theirs else "edited"

@@ -16,7 +16,7 @@ from rooflab.publish.links import move_links, move_notebook_links
 
 SITE = Path(os.environ.get("ROOFLAB_SITE", "")).resolve()
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-SCREENS = {"desktop": {"width": 1366, "height": 768}, "phone": {"width": 360, "height": 740}}
+SCREENS = {"desktop": {"width": 1280, "height": 768}, "phone": {"width": 360, "height": 740}}
 
 pytestmark = [
     pytest.mark.skipif("ROOFLAB_SITE" not in os.environ, reason="ROOFLAB_SITE does not name a built site"),
@@ -33,6 +33,9 @@ SURVEY = """() => {
     links: all("a[href]").map((a) => a.href),
     ids: all("[id]").map((element) => element.id),
     outputs: all(".cell_output").map((output) => output.textContent),
+    wide: all("article table").filter((table) => table.checkVisibility() &&
+      table.parentElement.scrollWidth > table.parentElement.clientWidth + 1)
+      .map((table) => table.rows[0].innerText.replace(/\\s+/g, " ").slice(0, 80)),
     faults: [
       ...(document.documentElement.scrollWidth > width ? ["the page scrolls sideways"] : []),
       ...all("article *").filter((box) => box.getBoundingClientRect().right > width + 1 && box.checkVisibility() &&
@@ -100,6 +103,8 @@ def test_every_page_at_both_widths(browser, root):
             page.set_viewport_size(SCREENS[screen])
             surveys[name] = page.evaluate(SURVEY)
             faults += [f"{name} ({screen}): {fault}" for fault in surveys[name]["faults"]]
+            if screen == "desktop":
+                faults += [f"{name}: a table scrolls sideways: {heading}" for heading in surveys[name]["wide"]]
         faults += [f"{name}: stray: {text[:200]}" for text in surveys[name]["outputs"] if STRAY.search(text)]
     page.close()
     faults += [f"asks for {url}" for url in asked if not url.startswith((root, "data:"))]
