@@ -27,11 +27,19 @@ _RECORD = ".rooflab-copies.json"
 _START = "START.md"
 _WELCOME = """# rooflab
 
-This is your own copy of the book. Open a chapter, and choose **Run > Run All Cells**. Then change its kernel, or `gpu`
-in its first code cell, and run it again. You need no GPU. To get a file's original back, delete it and run
-`rooflab lab` again. `examples/` holds the kernels that the manual's commands name.
+This is your own copy of the book, and it needs no GPU. Open a chapter, and choose **Run > Run All Cells**. Then edit
+its Triton or HIP code, or `gpu` in its first code cell, and run all the cells again.
+
+- If the last cells have no output, scroll up: the run stopped at an error.
+- In a finding, `cell:6` means line 6 of the cell that has the quoted code.
+- To get a file's original back, delete it and run `rooflab lab` again.
+- `examples/` holds the kernels that the manual's commands name. `src/` holds copies to read: edits there do nothing.
 """
-_SETTINGS = {"@jupyterlab/docmanager-extension:plugin": {"defaultViewers": {"markdown": "Markdown Preview"}}}
+_SETTINGS = {
+    "@jupyterlab/docmanager-extension:plugin": {"defaultViewers": {"markdown": "Markdown Preview"}},
+    "@jupyterlab/notebook-extension:tracker": {"codeCellConfig": {"lineNumbers": True, "lineWrap": True}},
+    "@jupyterlab/apputils-extension:notification": {"fetchNews": "false"},
+}
 
 
 def default_folder() -> Path:

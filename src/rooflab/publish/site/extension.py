@@ -1,4 +1,4 @@
-"""What the book adds to Sphinx: formulas as MathML, a search index of passages, and plots that open when tapped."""
+"""What the book adds to Sphinx: formulas as MathML, search by passage, plots that open, and tables that fit."""
 
 import html
 import json
@@ -14,6 +14,9 @@ from sphinx.util import logging
 _PASSAGES = (nodes.row, nodes.paragraph, nodes.literal_block, nodes.raw)
 # In raw HTML: the link that downloads a chapter, folded rows, and tags.
 _NO_TEXT = re.compile(r'<p class="rooflab-download">.*?</p>|<details>.*?</details>|<[^>]*>', re.DOTALL)
+_TABLE = re.compile(r"<table\b.*?</table>", re.DOTALL)
+_PLAIN_CELL = re.compile(r"(<td\b[^>]*>(?:<p>)?)([^<]+)")
+_SHORT_CELL, _LONG_WORD, _MANY_COLUMNS = 10, 16, 5
 
 
 def _formula(translator: Any, node: nodes.Element) -> None:
@@ -83,11 +86,32 @@ def _escape_title(app: Any, name: str, template: str, context: dict[str, Any], d
     context["pagetitle"] = html.escape(context.get("pagetitle", ""))
 
 
+def _fit_tables(app: Any, name: str, template: str, context: dict[str, Any], doctree: object) -> None:
+    """Keep a short cell on one line. Among many columns, let a long name or size break between its parts."""
+
+    def word(match: re.Match[str]) -> str:
+        return re.sub(r"_|[,.](?=[A-Za-z])", r"\g<0><wbr>", match[0])
+
+    def table(match: re.Match[str]) -> str:
+        is_wide = len(re.findall(r"<th\b", match[0])) >= _MANY_COLUMNS
+
+        def cell(parts: re.Match[str]) -> str:
+            opening, text = parts.groups()
+            if len(text) <= _SHORT_CELL and re.search(r"\S[ -]\S", text):
+                return f'{opening}<span class="rooflab-short">{text}</span>'
+            return opening + (re.sub(rf"\S{{{_LONG_WORD},}}", word, text) if is_wide else text)
+
+        return _PLAIN_CELL.sub(cell, match[0])
+
+    context["body"] = _TABLE.sub(table, context.get("body", ""))
+
+
 def setup(app: Any) -> dict[str, bool]:
     app.add_html_math_renderer("mathml", (_formula, None), (_formula, None))
     app.connect("builder-inited", lambda app: setattr(app.builder, "search", False))
     app.connect("doctree-resolved", _index_page)
     app.connect("doctree-resolved", _link_images)
     app.connect("html-page-context", _escape_title, priority=900)
+    app.connect("html-page-context", _fit_tables)
     app.connect("build-finished", _write_index)
     return {"parallel_read_safe": True, "parallel_write_safe": True}

@@ -22,6 +22,8 @@ _FIGURES = {
     "gb_s": "GB/s", "pct_roof": "% of roof", "baseline": "baseline", "speedup": "speedup", "verdict": "verdict",
     "cache": "cache", "busy": "GPU busy",
 }  # fmt: skip
+# A column that has this value in every row becomes a note.
+_USUAL = {"cache": ("cold", "The inputs were not in the cache."), "busy": (False, "The GPU had no other work.")}
 _PREDICTED = {
     "kernel": "Kernel", "predicted_us": "Predicted (µs)", "range": "Likely range", "floor_us": "Roofline floor (µs)",
     "predicted_bound": "Bound by", "size": "Size",
@@ -114,9 +116,11 @@ def _measurements(result: Result, titles: Mapping[str, str]) -> str:
         present = dict.fromkeys(key for row in rows for key, value in row.items() if value is not None)
         figures = {key: heading for key, heading in _FIGURES.items() if key in present}
         if "time_us" not in figures:  # Errors and counts have names of their own.
-            figures = {key: key for key in present if key not in ("table", "gpu", "evidence")}
+            figures = {key: key.replace("_", " ") for key in present if key not in ("table", "gpu", "evidence")}
+        usual = [key for key, (value, _) in _USUAL.items() if all(row.get(key) == value for row in rows)]
+        figures = {key: heading for key, heading in figures.items() if key not in usual}
         columns = {**{key: key for key in result.keys.get(name, ()) if key != "gpu"}, **figures}
-        blocks.append(table(Table(rows, columns, title=name)))
+        blocks.append(table(Table(rows, columns, title=name, notes=[_USUAL[key][1] for key in usual])))
     heading = escape(f"{result.notebook} on {result.gpu}, {result.date[:10] or 'undated'}")
     return page(f":::{{dropdown}} {heading}", *blocks, ":::")
 
@@ -174,7 +178,7 @@ def gpu_page(
         blocks += ["## Roofline", "None can be drawn: its bandwidth or its 16-bit peak is not known."]
     blocks += ["## Specs", _specs(gpu, references), "## Peak and achievable rates", _ceilings(gpu, references)]
     blocks += ["## Predicted times", _predictions(gpu, predictions)] if gpu.vendor == "amd" else []
-    nothing = "rooflab has timed nothing on this GPU. If you have one, [send its results](../manual/results.md#a-gpus-results)."
+    nothing = "rooflab has timed nothing on this GPU. You can [send its results](../manual/results.md#a-gpus-results)."
     blocks += ["## Measurements", *([_measurements(result, titles) for result in results] or [nothing])]
     listed = (f"1. {web_link(address.partition('//')[2] or address, address)}" for address in references)
     blocks += ["## Sources", "\n".join(listed) or "The figures are from your own GPU file."]
