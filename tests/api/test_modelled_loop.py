@@ -10,8 +10,10 @@ import triton
 import triton.language as tl
 
 import rooflab
+from rooflab.api.trial import _append
 from rooflab.errors import RooflabError
 from rooflab.predict.constants import MODEL_VERSION
+from rooflab.store.trials import TrialLog
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SCRIPT = """
@@ -52,7 +54,7 @@ def test_a_scripts_trials(tmp_path):
     first = rooflab.trial(write(path), FULL, gpu="mi300x", arguments=[1000])
     assert (first.verdict, first.evidence, first.arguments) == ("keep", "modelled", ["1000"])
     assert "skips work" in trial(block=2048, grid='min(triton.cdiv(len(x), meta["BLOCK"]), 4096)').reason
-    assert trial(block=2048).speedup > 2
+    assert trial(block=2048).speedup > 2 and first.kernels == {"double": 1}
     with pytest.raises(RooflabError, match="have the gpu mi300x, not rx9070xt"):
         rooflab.trial(path, gpu="rx9070xt")
 
@@ -162,6 +164,18 @@ def test_a_modelled_log_is_replayed_on_a_card(tmp_path):
     report = rooflab.trial(tmp_path / "kernel.py", replay=True)
     assert report.ok and [row["trial"] for row in report.rows if row["time_us"]] == [1, 2]
     assert (tmp_path / "kernel.trials" / "log.jsonl").read_bytes() == before
+
+
+@pytest.mark.gpu
+def test_a_scripts_log_is_replayed_on_a_card(tmp_path):
+    log, path = TrialLog(tmp_path / "double.trials"), tmp_path / "double.py"
+    row = {"gpu": "mi300x", "evidence": "modelled", "size": FULL, "kernels": {"double": 1}, "time_us": 1.0}
+    with log.locked():
+        for edit in ({"block": 64}, {"block": 2048}, {"factor": 3}):
+            _append(log, write(path, **edit).read_bytes(), "", row | {"verdict": "keep", "reason": ""})
+    slow, fast, wrong = rooflab.trial(path, replay=True).rows
+    assert (slow["measured"], fast["measured"]) == ("keep", "keep") and fast["time_us"] < slow["time_us"]
+    assert "double.py:" in wrong["reason"] and "AssertionError" in wrong["reason"]
 
 
 @pytest.mark.wide

@@ -137,6 +137,39 @@ def test_on_the_gpu_the_examples_get_their_verdicts(tmp_path):
     assert Path(reports[-1].plot).read_bytes().startswith(b"\x89PNG")
 
 
+# The "source" is a shell script that prints a row of the trace for each launch, so building it is copying it.
+HIPCC = 'cp "$3" "$5" && chmod +x "$5"'
+ROCPROFV3 = """mkdir "$5/host" && trace="$5/host/7_kernel_trace.csv" && shift 6
+echo '"Kind","Kernel_Name","Start_Timestamp","End_Timestamp"' > "$trace"
+echo '"KERNEL_DISPATCH","__amd_rocclr_copyBuffer",0,999000' >> "$trace"
+exec "$@" >> "$trace"
+"""
+LAUNCH = """echo '"KERNEL_DISPATCH","sum_kernel(float const*, float*)",0,'$(($1 * {}))\n"""
+
+
+def test_a_hip_programs_log_is_replayed_with_rocms_tools(scripted_gpu, tmp_path, monkeypatch):
+    for name, text in (("hipcc", HIPCC), ("rocprofv3", ROCPROFV3)):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}", "utf-8")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr("rooflab.measure.whole_programs._RUNS", 1)
+    row = {"gpu": "mi300x", "evidence": "modelled", "size": "1000", "kernels": {"sum_kernel": 1}, "time_us": 1.0}
+    log = TrialLog(tmp_path / "sum.trials", ".hip")
+    with log.locked():
+        for text in (LAUNCH.format(9), LAUNCH.format(3), LAUNCH.format(3), LAUNCH.format(1) * 2, "exit 3"):
+            (tmp_path / "sum.hip").write_text(text := f"#!/bin/sh\n{text}", "utf-8")
+            _append(log, text.encode(), "", row | {"verdict": "keep", "reason": ""})
+    report = rooflab.trial(tmp_path / "sum.hip", replay=True)
+    assert [(each["time_us"], each["reason"].split(":")[0]) for each in report.rows] == [
+        (9, "the first version that passes"),
+        (3, "3.00x faster than the best"),
+        (3, "within noise of the best"),
+        (None, "the card launched sum_kernel 2 times, and the modelled trial 1"),
+        (None, "the program exited with status 3"),
+    ]
+    assert not report.ok
+
+
 def test_a_modelled_log_is_replayed_with_the_cards_own_verdicts(trial, candidate, scripted_gpu):
     modelled = {"kernel": "softmax", "size": "R=32,C=128", "dtype": "bf16", "gpu": "mi300x", "evidence": "modelled"}
     log = TrialLog((path := candidate(softmax=SLOW)).with_suffix(".trials"))

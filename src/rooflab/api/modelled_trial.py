@@ -3,6 +3,7 @@
 import contextlib
 import modulefinder
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -105,9 +106,7 @@ def _skipped(asked: Asked, log: TrialLog, settings: Row, checked: Checked, work:
     if not (kept := log.kept()):
         return None
     if work.keys() - kept[0].work.keys():
-        raise RooflabError(
-            f"{log.path} does not say how much work trial {kept[0].trial} does; start anew with --log DIR"
-        )
+        raise RooflabError(f"{log.path} lacks the work of trial {kept[0].trial}; start anew with --log DIR")
     first, beside = kept[0].work, f"at full size, beside trial {kept[0].trial}, its kernels"
 
     def when_emulated() -> list[Amounts]:
@@ -197,7 +196,10 @@ def _at_full_size(
         stages.append(values := values_at_full_size(asked, candidate, log, settings, checked, report))
         if values.status == "skipped":
             row["reason"] += f"; its {values.name} were not checked: {values.detail}"
-    return stages, row | {"imports": _own_files(asked.path, asked.cflags), "work": work}
+    kernels = Counter[str]()
+    for launch, calls in made_by(report):
+        kernels[launch.kernel] += calls
+    return stages, row | {"imports": _own_files(asked.path, asked.cflags), "work": work, "kernels": dict(kernels)}
 
 
 def modelled_trial(asked: Asked, content: bytes, log: TrialLog) -> tuple[list[Stage], Row]:

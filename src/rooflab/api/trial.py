@@ -1,6 +1,7 @@
 """`rooflab.trial`."""
 
 import functools
+import shlex
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
@@ -11,7 +12,7 @@ from rooflab import verdict
 from rooflab.api.bench import Size
 from rooflab.api.modelled_trial import modelled_trial
 from rooflab.api.programs import kind_of
-from rooflab.api.trial_runs import Asked
+from rooflab.api.trial_runs import Asked, copy_beside
 from rooflab.errors import RooflabError
 from rooflab.files import PathLike, decode, write_atomic
 from rooflab.hardware import Device, example_gpu
@@ -20,6 +21,7 @@ from rooflab.measure.candidate import Subject
 from rooflab.measure.runner import Card, choose_card, require_device
 from rooflab.measure.stages import Stage, first_fault, gather
 from rooflab.measure.trials import reason_to_stop, run_trial
+from rooflab.measure.whole_programs import NotTimed, against_best, profiled_program, profiled_script, time_kernels
 from rooflab.process import TIMEOUT_S
 from rooflab.progress import progress
 from rooflab.report.table import Report, Table
@@ -87,14 +89,31 @@ def _append(log: TrialLog, content: bytes, note: str, outcome: Row) -> Entry:
     return entry
 
 
-def _replay(path: Path, log: TrialLog, device: int | None, timeout_s: float) -> Report:
+def _measure_whole(
+    path: Path, content: bytes, version: Entry, gpu: Device, best: Entry | None, cflags: str | None, timeout_s: float
+) -> Row:
+    """A script's or a HIP program's version. Its own check has passed in every run that is timed."""
+    arguments, row = shlex.split(version.size or ""), {"gpu": gpu.label, "kernel": version.kernel, "size": version.size}
+    with copy_beside(path, content) as copy:
+        if kind_of(copy):
+            profiled = profiled_program(copy, shlex.split(cflags or ""), arguments, gpu, timeout_s)
+        else:
+            profiled = profiled_script(copy, arguments, gpu, timeout_s)
+        try:
+            timing = time_kernels(profiled, version.kernels)
+        except NotTimed as why:
+            return row | {"verdict": "revert", "reason": str(why).replace(copy.name, path.name)}
+    return row | against_best(timing, best)
+
+
+def _replay(path: Path, log: TrialLog, device: int | None, cflags: str | None, timeout_s: float) -> Report:
     """Each version that has a predicted time gets a measured trial, in a log of its own."""
     versions = [each for each in log.entries() if each.evidence == "modelled" and each.time_us]
-    if not versions or not versions[0].dtype:
-        raise RooflabError(f"--replay takes the modelled trials of a candidate file, and {log.folder} has none")
+    if not versions:
+        raise RooflabError(f"--replay takes modelled trials with a predicted time, and {log.folder} has none")
     require_triton()
     gpu = require_device("trial --replay", device)
-    measured, rows = TrialLog(log.folder / f"measured-{gpu.label}"), []
+    measured, rows = TrialLog(log.folder / f"measured-{gpu.label}", log.suffix), []
     with measured.locked():
         _check_log(path, log, "modelled")
         done = {each.note: each for each in measured.entries()}
@@ -102,8 +121,12 @@ def _replay(path: Path, log: TrialLog, device: int | None, timeout_s: float) -> 
             note, content = f"trial {version.trial}", log.read_copy(version.trial)
             if note not in done:
                 progress(f"{note} of {path}: verifying, then timing")
-                subject = Subject(str(path), decode(content), str(log.copy_of(version.trial)))
-                _, outcome = _decide(subject, measured, version.size, version.dtype, gpu, timeout_s)
+                if version.dtype:
+                    subject = Subject(str(path), decode(content), str(log.copy_of(version.trial)))
+                    _, outcome = _decide(subject, measured, version.size, version.dtype, gpu, timeout_s)
+                else:
+                    best_so_far = next(reversed(measured.kept()), None)
+                    outcome = _measure_whole(path, content, version, gpu, best_so_far, cflags, timeout_s)
                 done[note] = _append(measured, content, note, outcome)
             rows.append({
                 "trial": version.trial, "predicted_us": version.time_us, "modelled": version.verdict,
@@ -141,7 +164,7 @@ def trial(
     if restore:
         return _restore(path, history)
     if replay:
-        return _replay(path, history, device, timeout_s)
+        return _replay(path, history, device, cflags, timeout_s)
     if Subject.of(file).source is None or not path.is_file():
         raise RooflabError(f"trial takes a file that you edit, not {file}; `rooflab tune` is for built-in kernels")
     content, note = path.read_bytes(), note.encode(errors="replace").decode()  # A shell may pass any bytes.

@@ -1,5 +1,6 @@
 """The runs of a file that a trial without the card is made of: emulated and dry, at a small size and at full size."""
 
+import contextlib
 import functools
 import shlex
 import tempfile
@@ -75,12 +76,19 @@ def examined(
     )  # fmt: skip
 
 
+@contextlib.contextmanager
+def copy_beside(path: Path, content: bytes) -> Iterator[Path]:
+    """An earlier version of the file, where it finds the modules and headers that lie beside it."""
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".trial-", suffix=path.suffix) as copy:
+        Path(copy.name).write_bytes(content)
+        yield Path(copy.name)
+
+
 def inspected(asked: Asked, size: Any, dtype: str | None, content: bytes | None = None) -> Inspection:
-    """A dry run of the file, or of an earlier version's `content` in a copy beside it. A script has no `dtype`."""
+    """A dry run of the file, or of an earlier version's `content`. A script has no `dtype`."""
     if content is not None:
-        with tempfile.NamedTemporaryFile(dir=asked.path.parent, prefix=".trial-", suffix=asked.path.suffix) as copy:
-            Path(copy.name).write_bytes(content)
-            return inspected(asked._replace(path=Path(copy.name)), size, dtype)
+        with copy_beside(asked.path, content) as copy:
+            return inspected(asked._replace(path=copy), size, dtype)
     settings = Settings(takes_census=True)
     return examined(asked, settings, (), size, dtype) if dtype else examined(asked, settings, shlex.split(size))
 

@@ -23,7 +23,7 @@ class Entry(msgspec.Struct, frozen=True):
 
     A `modelled` trial's times are predictions, by the `model` and compiler that it names. A script or a program was
     checked with its `arguments`, and timed with those in `size`. `work` has the bytes and the FLOPs that it was found
-    to need, and `torch_us` the floor of torch's own operators beside them.
+    to need, and `torch_us` the floor of torch's own operators beside them. `kernels` has each kernel's calls.
     """
 
     trial: int
@@ -48,6 +48,7 @@ class Entry(msgspec.Struct, frozen=True):
     arguments: list[str] = []
     work: dict[str, float] = {}
     torch_us: float | None = None
+    kernels: dict[str, int] = {}
 
     def __post_init__(self) -> None:
         if self.verdict == "keep" and not self.time_us:
