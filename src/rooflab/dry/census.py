@@ -17,7 +17,7 @@ from rooflab.emulator.sparse import zeros
 
 _LANES_A_BATCH, _FLAGS_AT_ONCE = 2**17, 2**24
 
-_Usage = tuple[Allocation, bool]
+_ReadOrWrite = tuple[Allocation, bool]
 """An allocation, and whether it is written."""
 
 
@@ -55,8 +55,8 @@ class _Flags(Observer):
     """Keeps a flag for each aligned unit of bytes. An access takes the largest unit that fits it, to keep them few."""
 
     def __init__(self) -> None:
-        self.flags: dict[_Usage, dict[int, np.ndarray]] = defaultdict(dict)
-        self.in_loops: set[_Usage] = set()
+        self.flags: dict[_ReadOrWrite, dict[int, np.ndarray]] = defaultdict(dict)
+        self.in_loops: set[_ReadOrWrite] = set()
         self.unknown: set[bool] = set()  # whether there were reads, and writes, with unknown addresses
 
     def access(self, waves: Waves, access: Access) -> None:
@@ -77,7 +77,7 @@ class _Flags(Observer):
             if waves.machine.code.flow.depth(access.instruction):
                 self.in_loops.add((allocation, writes))
 
-    def runs(self, use: _Usage) -> np.ndarray:
+    def runs(self, use: _ReadOrWrite) -> np.ndarray:
         found = []
         for unit, flags in self.flags[use].items():
             for first in range(0, len(flags), _FLAGS_AT_ONCE):
