@@ -65,17 +65,27 @@ def execute(source: str, file: PathLike, name: str, home: PathLike | None = None
 
 
 def is_users(frame: FrameType) -> bool:
-    file, package = frame.f_code.co_filename, frame.f_globals.get("__name__", "").partition(".")[0]
+    return is_users_file(frame.f_code.co_filename, frame.f_globals)
+
+
+def is_users_file(file: str, its_globals: dict[str, Any]) -> bool:
+    package = its_globals.get("__name__", "").partition(".")[0]
     if not package and (folder := _FOLDER_OF_PACKAGE.search(file)):  # Code that a library has generated.
         package = folder[1]
     return package not in _LIBRARIES and ("-packages" in file or not file.startswith(_STANDARD))
 
 
-def calling_line() -> Place:
-    """The line of the user's code that is running now."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+def calling_line(start: FrameType | None = None) -> Place:
+    """The line of the user's code that is running now, or that has called the frame `start`."""
+    frames = [frame for frame, _ in traceback.walk_stack(start or sys._getframe(1))]
     frame = next(filter(is_users, frames), frames[-1])
     return Place(frame.f_code.co_filename, frame.f_lineno)
+
+
+def calling_place(start: FrameType | None = None) -> str:
+    """That line, as a report names it."""
+    file, line = calling_line(start)
+    return f"{display_path(file)}:{line}"
 
 
 def explain(error: BaseException) -> str:

@@ -13,7 +13,7 @@ Status = Literal["checked", "failed", "unchecked", "named"]
 Kind = Literal[
     "launch", "finding", "configuration", "compiled region", "operator", "thread", "process", "script", "guess",
     "test", "skipped test", "test without a launch", "expected failure", "kernel left out", "option", "baseline",
-    "stage", "timing", "result", "explanation",
+    "stage", "timing", "result", "explanation", "graph",
 ]  # fmt: skip
 
 _numbers = itertools.count()

@@ -78,6 +78,49 @@ def test_an_input_that_was_freed_is_noticed(emulate):
     assert emulate(script, True).passed and "freed after the capture" in repr(emulate(script, False))
 
 
+def two_graphs(shares, has_temporaries=True):
+    x, first, second = ones(), torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(first):
+        y = added(x * 2 if has_temporaries else x)
+    with torch.cuda.graph(second, pool=first.pool() if shares else None):
+        z = added(x, 5.0)
+    return x, (first, second), (y, z)
+
+
+@pytest.mark.parametrize(
+    ("order", "shares", "has_temporaries", "outcome"),
+    [
+        ((1, 0), True, True, "incomplete"), ((1, 0, 1), True, True, "passed"), ((0, 1), True, True, "passed"),
+        ((1, 0), False, True, "passed"), ((1, 0), True, False, "passed"),
+    ],
+)  # fmt: skip
+def test_a_replay_may_overwrite_the_output_of_a_later_graph_in_its_pool(
+    emulate, order, shares, has_temporaries, outcome
+):
+    def script():
+        _, graphs, outputs = two_graphs(shares, has_temporaries)
+        for number in order:
+            graphs[number].replay()
+        assert sum(outputs).tolist() == [8 + has_temporaries] * 32
+
+    report = emulate(script)
+    assert report.outcome == outcome and ("may overwrite it" in repr(report)) == (outcome != "passed"), report
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_graphs_of_one_pool_must_not_run_at_once(emulate, waits):
+    def script():
+        (_, graphs, _), side = (kept := two_graphs(True)), torch.cuda.Stream()
+        graphs[0].replay()
+        if waits:
+            side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            graphs[1].replay()
+        del kept
+
+    assert emulate(script).outcome == ("passed" if waits else "incomplete")
+
+
 @pytest.mark.parametrize("waits", [True, False])
 def test_branches_race_unless_one_waits_for_the_other(emulate, rules, waits):
     def script():

@@ -87,3 +87,58 @@ def test_a_use_is_remembered_however_many_follow_it(first, count):
         double[(1,)](y, z, first)
 
     assert len(races(long_queue)) == count
+
+
+def copied_back(x, pinned, wait):
+    host = x.to("cpu", non_blocking=True)
+    wait()
+    return host.tolist()
+
+
+def copied_into(x, pinned, wait):
+    pinned[0].copy_(x, non_blocking=True)
+    pinned[1].add_(1)  # The copy leaves this row alone.
+    x.copy_(pinned[0].cuda(non_blocking=True))  # The stream orders these.
+    wait()
+    return pinned[0].sum()
+
+
+def refilled(x, pinned, wait):
+    x.copy_(pinned[0], non_blocking=True)
+    pinned.sum()
+    wait()
+    pinned.zero_()
+
+
+def written_by_a_kernel(x, pinned, wait):
+    double[(1,)](x, pinned, 0)
+    wait()
+    return pinned.numpy()
+
+
+@pytest.mark.parametrize("waits", [True, False])
+@pytest.mark.parametrize("use", [copied_back, copied_into, refilled, written_by_a_kernel])
+def test_the_host_must_wait_before_it_uses_pinned_memory(emulate, use, waits):
+    def script():
+        double[(1,)](x := torch.ones(256, device="cuda"), x, 0)
+        use(x, torch.ones(2, 256).pin_memory(), torch.cuda.current_stream().synchronize if waits else lambda: None)
+
+    report = emulate(script)
+    assert (report.outcome, "pinned memory" in repr(report)) == ("passed" if waits else "failed", not waits), report
+
+
+@pytest.mark.parametrize("care", ["none", "record_stream", "wait"])
+def test_a_tensor_must_outlive_another_streams_use_of_it(emulate, care):
+    def script():
+        x, y, side = torch.ones(256, device="cuda"), torch.ones(256, device="cuda"), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with side:
+            double[(1,)](x, y, 0)
+        if care == "record_stream":
+            x.record_stream(side)
+        del x
+        if care == "wait":
+            torch.cuda.current_stream().wait_stream(side)
+        torch.zeros(256, device="cuda")
+
+    assert (report := emulate(script)).outcome == ("incomplete" if care == "none" else "passed"), report

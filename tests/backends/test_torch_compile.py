@@ -326,6 +326,64 @@ def test_flex_attention_forward_and_backward(gpu):
     assert report.outcome == "failed" and "too-many-threads" in repr(report)
 
 
+IN_GRAPHS = {"triton.cudagraphs": True}
+
+
+@pytest.mark.parametrize("use", ["operator", "tolist", "next call", "clone in time"])
+def test_a_later_call_overwrites_the_output_of_a_cuda_graph(emulate, use):
+    def steps():
+        function, x = compiled(torch.sin, options=IN_GRAPHS), random(8)
+        for _ in range(3 * (use != "next call")):  # A replay copies its inputs first, and a warm-up does not.
+            function(x)
+        first = function(function(x))
+        first = first.clone() if use == "clone in time" else first
+        second = function(x)
+        return first.tolist() if use == "tolist" else first + second
+
+    report = emulate(steps)
+    assert report.outcome == ("passed" if use == "clone in time" else "failed"), report
+    assert report.passed or "an output of torch.compile's CUDA graphs, which the call at" in said(report, "failed")
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("habit", "outcome"), [("none", "passed"), ("counts", "failed"), ("waits", "incomplete")])
+def test_a_cuda_graph_repeats_what_a_custom_operator_did_in_its_capture(emulate, habit, outcome):
+    lengths = iter(range(64, 0, -1))
+
+    @torch.library.custom_op(f"in_graphs::{habit}", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        n = next(lengths) if habit == "counts" else int(x.isfinite().sum()) if habit == "waits" else 64
+        double[(1,)](x, y := torch.zeros_like(x), n, MASKED=True, PTX=False)
+        return y
+
+    def steps():
+        function = compiled(lambda x: doubled(x) + 1, options=IN_GRAPHS)
+        for _ in range(3):
+            function(random(64))
+
+    doubled.register_fake(torch.empty_like)
+    assert (report := emulate(steps)).outcome == outcome, report
+    assert ("a card repeats that" in repr(report), "capturing" in repr(report)) == (habit == "counts", habit == "waits")
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("batches", "has_gradients"), [(1, False), (2, True), (2, False)])
+def test_training_in_cuda_graphs_adds_up_gradients_only_in_their_own_memory(command, batches, has_gradients):
+    def train():
+        model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU()).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        forward, loss = (compiled(each, options=IN_GRAPHS) for each in (model, lambda y: y.square().mean()))
+        for each in model.parameters():
+            each.grad = torch.zeros_like(each) if has_gradients else None
+        for _ in range(3):
+            for _ in range(batches):
+                loss(forward(random(8, 16))).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=not has_gradients)
+
+    assert command(train).outcome == ("passed" if batches == 1 or has_gradients else "failed")
+
+
 @pytest.mark.wide
 @pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
 def test_the_modes_give_eagers_results_at_every_call(command, mode):

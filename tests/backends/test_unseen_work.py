@@ -1,6 +1,7 @@
 """Threads, child processes and torch's dispatcher all lead to the same GPU."""
 
 import io
+import multiprocessing
 import threading
 import unittest
 from concurrent.futures import ThreadPoolExecutor
@@ -127,6 +128,18 @@ if __name__ == "__main__":
     assert lengths == {f"float32[{n}]" for n in (201, 202, 203, 256)}
     account = {(each["status"], each["text"].split()[-1]) for each in report.account if each["kind"] == "process"}
     assert account >= {("failed", "1"), ("unchecked", "GPU")}, report
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_fork_cannot_use_the_gpu_after_its_parent(emulate, is_late):
+    def script():
+        if is_late:
+            torch.ones(1, device="cuda")
+        (child := multiprocessing.get_context("fork").Process(target=work, args=(256,))).start()
+        child.join()
+
+    report = emulate(script)
+    assert (report.outcome, "start it with spawn" in repr(report)) == ("failed" if is_late else "passed", is_late)
 
 
 def test_tests_are_counted_and_xdists_workers_get_the_gpu(emulate, script):

@@ -91,6 +91,7 @@ class Backend(StandIn):
 
     def starting(self, call: Call) -> Entry:
         """The entry that stands for a launch until it has a record."""
+        self.tensors.check_not_forked()
         what = f"{call.name} ({display_path(call.place.file)}:{call.place.line}) was still running"
         self.tell(entry := Entry("launch", "unchecked", what))
         return entry
@@ -158,6 +159,7 @@ class Backend(StandIn):
 
     def settle(self, error: BaseException | None = None, results: object = None, arguments: object = None) -> None:
         self.failures.settle(error)
+        self.tensors.overwritten.returned(results)
 
     def _start_runtime(self) -> None:
         if not self.tensors.has_gpu():
@@ -179,7 +181,9 @@ class Backend(StandIn):
             with (
                 launching_on(self),
                 compiling_for(self, self.tensors),
-                absent_cuda(self.gpu, self.streams, self.read_placeholder, self._start_runtime),
+                absent_cuda(
+                    self.gpu, self.streams, self.tensors.overwritten, self.read_placeholder, self._start_runtime
+                ),
                 running_extensions(self, hosting),
                 self.tensors.installed(),
                 in_every_thread(self, self.tensors.modes),

@@ -32,11 +32,7 @@ class _Outbox:
 
     def __call__(self, event: Event) -> None:
         if self._process != os.getpid():
-            is_forked, self._process = self._process is not None, os.getpid()
-            self._tell = self._to_file(events_file(self._folder))
-            if is_forked:
-                what = "a forked process used the GPU, which a card refuses once its parent has: start it with spawn"
-                self._tell(Entry("process", "named", what))
+            self._process, self._tell = os.getpid(), self._to_file(events_file(self._folder))
         self._tell(event)
 
     @staticmethod

@@ -69,7 +69,8 @@ class Emulation(Backend):
         if capturing() and again:  # A card would just launch the winner, but here the others are compared with it.
             what = "an autotuned kernel first met these sizes in a CUDA graph's capture, where nothing runs"
             self.refuse("configuration", what, "call it once with those sizes before the capture")
-        refuse_in_capture("an autotuner")
+        if not again:
+            refuse_in_capture("an autotuner")
         tuning = ComparedTuning(self, self.disputes, self.run, arguments, again)
         if self.settings.all_configs:
             with self.disputes.suspended():
@@ -175,7 +176,7 @@ class Emulation(Backend):
 
     def settle(self, error: BaseException | None = None, results: object = None, arguments: object = None) -> None:
         with self.lock:
-            super().settle(error)
+            super().settle(error, results)
             self.disputes.settle(results, arguments)
             self.unwritten.settle(results, arguments)
             for event in self.inquiry.ended(None if self.expects_failure else error):

@@ -114,6 +114,11 @@ class StandIn:
         # Each undoes a record that spares later calls a check. A test that has met a fault runs those that it added,
         # so that the next test meets the fault too.
         self.forgetters: list[Callable[[], object]] = []
+        self._told: dict[Entry, Entry] = {}
+
+    def tell_once(self, entry: Entry) -> None:
+        """Each test that meets it hears of it. The account has it once, since it keeps its first key."""
+        self.tell(self._told.setdefault(entry, entry))
 
     def launch(self, call: Call) -> Any:
         """Make the launch, and give its CompiledKernel."""

@@ -100,12 +100,16 @@ def uses_of(launch: Launch, footprint: Footprint) -> Iterator[tuple[Allocation, 
 
 
 class Streams:
-    """`on_race` gets the later and the earlier of two uses that conflict. Reads matter once there `are_several`."""
+    """`on_race` gets the later and the earlier of two uses that conflict. Reads matter once there `are_several`.
+
+    From then on, `on_run` gets each use too, with its allocation.
+    """
 
     def __init__(self, on_race: Callable[[MemoryUse, MemoryUse], None] = lambda later, earlier: None) -> None:
         self.default, self.are_several, self._on_race = StreamState(), False, on_race
         self._thread, self._host, self._queued = threading.local(), Clock(), Clock()
         self._uses: weakref.WeakKeyDictionary[Any, dict[int, _Uses]] = weakref.WeakKeyDictionary()
+        self.on_run: Callable[[Any, MemoryUse], None] = lambda allocation, use: None
 
     @property
     def current(self) -> StreamState:
@@ -122,6 +126,18 @@ class Streams:
     def wait_on_host(self, clock: Clock | None = None) -> None:
         """For the work of that clock, or else for the whole device."""
         join(self._host, self._queued if clock is None else clock)
+
+    def comes_after(self, stream: StreamState, clock: Clock) -> bool:
+        """Whether the stream's next work waits for all the work of that clock."""
+        return all(tick <= max(stream.clock.get(each, 0), self._host.get(each, 0)) for each, tick in clock.items())
+
+    def unfinished(self, allocation: Any, use: MemoryUse) -> MemoryUse | None:
+        """Work that the host has not waited for, and that conflicts with this use of the host's own."""
+        for number, earlier in self._uses.get(allocation, {}).items():
+            for other in earlier.after(self._host.get(number, 0)):
+                if (use.writes or other.writes) and _overlap(use.touched(), other.touched()):
+                    return other
+        return None
 
     def run(self, uses: list[tuple[Any, MemoryUse]]) -> None:
         """Queues one piece of work on the current stream. Each use comes with its allocation."""
@@ -140,6 +156,8 @@ class Streams:
                     if (use.writes or other.writes) and _overlap(use.touched(), other.touched()):
                         self._on_race(use, other)
             by_stream.setdefault(stream.number, _Uses()).add(tick, use)
+            if self.are_several:
+                self.on_run(allocation, use)
 
 
 def reporting_races(keep: Callable[[Launch], None], how_to_wait: str) -> Callable[[MemoryUse, MemoryUse], None]:

@@ -9,17 +9,12 @@ import torch
 from rooflab.errors import causes
 from rooflab.frontends.stand_in import NotEmulated, StandIn
 from rooflab.isa.places import display_path
-from rooflab.user_code import calling_line
+from rooflab.user_code import calling_place
 from rooflab.verdict import Entry
 
 SUPPORTED_TORCH = ("2.11", "2.12", "2.13")
 _USE_SUPPORTED = f"use torch {SUPPORTED_TORCH[0]} to {SUPPORTED_TORCH[-1]}"
 _WITHOUT = "to check the rest, set TORCH_COMPILE_DISABLE=1"
-
-
-def here() -> str:
-    file, line = calling_line()
-    return f"{display_path(file)}:{line}"
 
 
 def _named(code: CodeType) -> str:
@@ -33,11 +28,7 @@ def _reason(error: BaseException) -> str:
 
 class Fallbacks:
     def __init__(self, stand_in: StandIn) -> None:
-        self._stand_in, self._told = stand_in, dict[Entry, Entry]()
-
-    def _tell(self, entry: Entry) -> None:
-        """Each test that meets it hears of it. The account has it once, since it keeps its first key."""
-        self._stand_in.tell(self._told.setdefault(entry, entry))
+        self._stand_in, self._tell = stand_in, stand_in.tell_once
 
     def cannot_start(self, error: Exception) -> NoReturn:
         what = f"torch.compile cannot be set up for an absent GPU with torch {torch.__version__} ({_reason(error)})"
@@ -90,5 +81,6 @@ class Fallbacks:
         lines = (
             f"{display_path(each.filename)}:{each.lineno}" for each in torch._guards.TracingContext.extract_stack()
         )
-        what = f"{[here(), *lines][-1]} uses a stream, an event or another part of the GPU that cannot be traced here"
+        where = [calling_place(), *lines][-1]
+        what = f"{where} uses a stream, an event or another part of the GPU that cannot be traced here"
         self._tell(Entry("compiled region", "unchecked", what, "move that call out of the compiled function"))

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from rooflab.frontends.inductor.fallbacks import Fallbacks, here
+from rooflab.frontends.inductor.fallbacks import Fallbacks
 from rooflab.frontends.inductor.patches import Patches
 from rooflab.frontends.stand_in import StandIn
 from rooflab.frontends.torch.cuda import COMPILER, REPLACED
 from rooflab.frontends.torch.tensors import GpuTensors
+from rooflab.user_code import calling_place
 
 _AHEAD_OF_TIME = ("aot_compile", "aoti_compile_and_package", "aoti_load_package")
 
@@ -77,7 +78,7 @@ class _Compiler:
         return original(callback)
 
     def refuse_direct_call(self, *args: object, **kwargs: object) -> None:
-        what = f"{here()} uses Inductor without torch.compile, which cannot run here"
+        what = f"{calling_place()} uses Inductor without torch.compile, which cannot run here"
         self._stand_in.refuse("compiled region", what, "call it through torch.compile")
 
     def aot_autograd(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

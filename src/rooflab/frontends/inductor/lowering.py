@@ -9,7 +9,7 @@ from torch._inductor.fx_passes import joint_graph, pad_mm
 from torch._inductor.virtualized import V
 
 from rooflab.frontends.inductor.constants import RealConstants
-from rooflab.frontends.inductor.fallbacks import Fallbacks, here
+from rooflab.frontends.inductor.fallbacks import Fallbacks
 from rooflab.frontends.inductor.frames import FrameCompiler
 from rooflab.frontends.inductor.patches import Patches
 from rooflab.frontends.inductor.state import force
@@ -17,10 +17,10 @@ from rooflab.frontends.processes import with_variables
 from rooflab.frontends.torch.cuda import COMPILER
 from rooflab.frontends.torch.tensors import GpuTensors
 from rooflab.process import PARENT_VARIABLE
+from rooflab.user_code import calling_place
 
 _SETTINGS = {
     "compile_threads": 1,  # Its worker processes would look for the card.
-    "triton.cudagraphs": False,  # A replay launches the same kernels on the same values.
     "triton.autotune_at_compile_time": False,
     "autotune_in_subproc": False,
     # Without a timer, each of these makes the choice that it makes when it is not asked to measure.
@@ -52,7 +52,7 @@ def install(patches: Patches, frames: FrameCompiler, tensors: GpuTensors, fallba
                 return with_constants(original, *args, **kwargs)
         except Exception as error:
             if is_late:
-                fallbacks.failed(f"the backward graph at {here()}", error)
+                fallbacks.failed(f"the backward graph at {calling_place()}", error)
             raise
 
     def probe_the_cpu(original: Callable[..., Any], *args: Any) -> Any:

@@ -4,7 +4,7 @@ import contextlib
 import gc
 from collections.abc import Callable
 
-from rooflab.frontends.inductor import device, frames, lowering, native, state, templates, wrapper
+from rooflab.frontends.inductor import device, frames, graph_trees, lowering, native, state, templates, wrapper
 from rooflab.frontends.inductor.fallbacks import Fallbacks
 from rooflab.frontends.inductor.kernels import InductorKernels
 from rooflab.frontends.inductor.patches import Patches
@@ -35,4 +35,5 @@ def install(
     device.install(patches)
     lowering.install(patches, frames.FrameCompiler(patches, tensors, fallbacks), tensors, fallbacks)
     wrapper.install(patches, tensors)
+    graph_trees.install(patches, stand_in, tensors.overwritten)
     templates.install(patches, InductorKernels(patches, stand_in), stand_in, tensors)

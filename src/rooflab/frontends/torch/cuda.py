@@ -16,6 +16,7 @@ from rooflab.errors import RooflabError
 from rooflab.frontends.streams import Streams
 from rooflab.frontends.torch.generators import generator_api, generator_class
 from rooflab.frontends.torch.graphs import abandon_capture, graph_api, refuse_in_capture
+from rooflab.frontends.torch.overwritten import Overwritten
 from rooflab.frontends.torch.streams import stream_api
 from rooflab.hardware import Gpu
 from rooflab.hardware.target import Target
@@ -113,6 +114,7 @@ def _for_users(real: Callable[..., Any], answer: object, in_compiler: object) ->
 def absent_cuda(
     gpu: Gpu,
     streams: Streams,
+    overwritten: Overwritten,
     report: Callable[[], None],
     start_runtime: Callable[[], None],
 ) -> Iterator[None]:
@@ -123,7 +125,7 @@ def absent_cuda(
     # torch imports this on demand, and it takes stock of torch.cuda's functions then: it must see the real ones.
     import_module("torch._dynamo")
     target = Target.of(gpu)
-    properties, graphs = _properties(gpu, target), graph_api(streams)
+    properties, graphs = _properties(gpu, target), graph_api(streams, overwritten)
 
     def do_bench(fn: Callable[[], object], *args: object, **options: Any) -> Any:
         streams.wait_on_host()

@@ -4,14 +4,20 @@ An emulated run hands each piece of work to `capturing()` in place of doing it. 
 work as it is captured, and its graphs stay empty.
 """
 
+import contextlib
 import itertools
 import threading
-from collections.abc import Callable
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
 from rooflab.frontends.streams import Clock, Streams, StreamState
+from rooflab.frontends.torch.graph_memory import GraphMemory
+from rooflab.frontends.torch.overwritten import Overwritten
 
 _MAKE_GRAPHED: Any = torch.cuda.make_graphed_callables
 _pools = itertools.count(1)
@@ -28,8 +34,9 @@ class _Recorded(NamedTuple):
 class Capture:
     """The work that is queued on one stream, and on those that have waited for it, between two calls."""
 
-    def __init__(self, streams: Streams) -> None:
+    def __init__(self, streams: Streams, memory: GraphMemory, overwritten: Overwritten) -> None:
         streams.run([])
+        self.memory, self._overwritten = memory, overwritten
         self._streams, self._origin, self._steps = streams, streams.current, list[_Recorded]()
         self._start = self._origin.clock[self._origin.number]
 
@@ -48,6 +55,10 @@ class Capture:
             raise RuntimeError("capturing stream has unjoined work: it must wait for each stream that it forked")
 
     def replay(self) -> None:
+        with self.memory.replaying(self._streams, self._overwritten):
+            self._run_steps()
+
+    def _run_steps(self) -> None:
         """The current stream stands for the capturing one. Each other gets a new stream, so that branches can race."""
         streams, outer = self._streams, self._streams.current
         start, branches = dict(outer.clock), {self._origin.number: outer}
@@ -69,6 +80,7 @@ class Capture:
 
 class _Capturing(threading.local):
     capture: Capture | None = None
+    refuses_waits = False
 
 
 _thread = _Capturing()
@@ -81,8 +93,13 @@ def capturing() -> Capture | None:
 
 def refuse_in_capture(what: str) -> None:
     """For a call that waits for the GPU. While a graph is captured, its work has not run."""
-    if _thread.capture:
+    if _thread.capture or _thread.refuses_waits:
         raise RuntimeError(f"operation not permitted when stream is capturing: {what} waits for the GPU")
+
+
+def refusing_waits() -> contextlib.AbstractContextManager[object]:
+    """For work that runs at once here, and that a card would capture."""
+    return mock.patch.object(_thread, "refuses_waits", True)
 
 
 def abandon_capture() -> None:
@@ -98,22 +115,25 @@ def _make_graphed(*args: Any, pool: Any = None, **options: Any) -> Any:
     return _MAKE_GRAPHED(*args, **options, **({} if len(args) > 4 else {"pool": pool or _new_pool()}))
 
 
-def graph_api(streams: Streams) -> dict[str, Any]:
+def graph_api(streams: Streams, overwritten: Overwritten) -> dict[str, Any]:
     """The names in `torch.cuda` that deal with graphs."""
+    pools: dict[Hashable, weakref.WeakSet[GraphMemory]] = defaultdict(weakref.WeakSet)
 
     class CUDAGraph:
         def __init__(self, keep_graph: bool = False) -> None:
             self._capture: Capture | None = None
             self._pool = _new_pool()
 
-        def capture_begin(self, *args: object, **kwargs: object) -> None:
+        def capture_begin(self, pool: Any = None, *args: object, **kwargs: object) -> None:
             if self._capture:
                 raise RuntimeError("This CUDAGraph instance already owns a captured graph")
             if _thread.capture:
                 raise RuntimeError("operation not permitted when stream is capturing: another capture is under way")
             if streams.current is streams.default:
                 raise RuntimeError("CUDA graphs must be captured on a non-default stream")
-            _thread.capture = Capture(streams)
+            self._pool = pool or self._pool
+            pools[self._pool].add(memory := GraphMemory(pools[self._pool]))
+            _thread.capture = Capture(streams, memory, overwritten)
 
         def capture_end(self) -> None:
             capture, _thread.capture = _thread.capture, None
@@ -144,12 +164,13 @@ def graph_api(streams: Streams) -> dict[str, Any]:
     class graph:
         def __init__(self, cuda_graph: CUDAGraph, pool: object = None, stream: Any = None, *_: object, **__: object):
             self.cuda_graph, self._stream = cuda_graph, stream.queue if stream else streams.create()
+            self._pool = pool
 
         def __enter__(self) -> None:
             streams.wait_on_host()
             self._outer, streams.current = streams.current, self._stream
             try:
-                self.cuda_graph.capture_begin()
+                self.cuda_graph.capture_begin(self._pool)
             except RuntimeError:
                 streams.current = self._outer
                 raise

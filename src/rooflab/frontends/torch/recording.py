@@ -35,17 +35,24 @@ class Recordings:
         if not sides.on_gpu(tensor) and not tensor.dim() and not sides.is_pinned(tensor):
             return sides.mark(tensor.detach().clone(), "host", [])
         view = tensor.data
-        if sides.of(tensor) == "gpu" and (storage := storage_of(tensor)) not in self._in_pools:
-            self._holders.setdefault(storage, weakref.WeakValueDictionary())[id(view)] = view
+        if sides.of(tensor) == "gpu" or storage_of(tensor) in self._in_pools:
+            self._holders.setdefault(storage_of(tensor), weakref.WeakValueDictionary())[id(view)] = view
         return view
 
+    def _is_freed(self, storage: Any) -> bool:
+        """Whether only graphs hold it, which they do not on a card. One more holder is its Python object."""
+        holders = self._holders.get(storage)
+        return bool(holders and torch._C._storage_Use_Count(storage._cdata) <= len(holders) + 1)
+
+    def _add_to_pool(self, capture: Capture, tensor: torch.Tensor) -> None:
+        self._in_pools.add(storage := tensor.untyped_storage())
+        capture.memory.allocated(storage, self._is_freed)
+
     def _check_alive(self, what: str, views: list[torch.Tensor]) -> None:
-        """A graph does not keep its inputs alive on a card, so only graphs holding one means that it was freed."""
+        """A graph's pool keeps what was made during the capture, but nothing keeps its other inputs."""
         with unseen():
             for storage in map(storage_of, views):
-                holders = None if storage is None else self._holders.get(storage)
-                # One more holder is the Python object of the storage.
-                if holders and torch._C._storage_Use_Count(storage._cdata) <= len(holders) + 1:
+                if storage is not None and storage not in self._in_pools and self._is_freed(storage):
                     text = f"a CUDA graph's {what} uses a tensor that was freed after the capture"
                     remedy = "a card may have reused its memory, so keep the tensor for as long as the graph"
                     self._tensors.stand_in.tell(Entry("launch", "unchecked", text, remedy))
@@ -89,12 +96,15 @@ class Recordings:
         written = written_by(func, args, kwargs)
         if name in _ON_THE_HOST or not (written or any("Tensor" in str(each.type) for each in returns)):
             result = run()
-            self._in_pools.update(storage_of(each) for each in tensors_in(result) if name in EMPTY)
+            for each in tensors_in(result) if name in EMPTY else ():
+                self._add_to_pool(capture, each)
             return result
         with unseen():
-            result, made = self._results(func, args, kwargs)
+            result, made = self._results(capture, func, args, kwargs)
             our_args, our_kwargs = each_tensor(self._fixed, (args, kwargs))
-            outputs = [each.data if is_new else None for each, is_new in zip(tensors_in(result), made, strict=True)]
+            outputs = [
+                self._fixed(each) if is_new else None for each, is_new in zip(tensors_in(result), made, strict=True)
+            ]
 
         def replay() -> None:
             inputs, tensors = tensors_in((our_args, our_kwargs)), self._tensors
@@ -108,7 +118,7 @@ class Recordings:
         capture.add(replay)
         return result
 
-    def _results(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, list[bool]]:
+    def _results(self, capture: Capture, func: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, list[bool]]:
         """What the operator returns, and for each tensor in that whether it is new."""
         meta_args, meta_kwargs = to_meta(each_tensor(torch.Tensor.detach, (args, kwargs)))
         meta_kwargs |= {"device": torch.device("meta")} if "device" in kwargs else {}
@@ -128,7 +138,7 @@ class Recordings:
             tensor = torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype)
             poison(tensor, 0)
             self._allocated(tensor, 0)
-            self._in_pools.add(tensor.untyped_storage())
+            self._add_to_pool(capture, tensor)
             return tensor
 
         return each_tensor(real, shapes), [id(each) not in given for each in tensors_in(shapes)]

@@ -1,6 +1,7 @@
 """Which tensors are on the GPU and which on the host, and what a card refuses to mix."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -57,6 +58,7 @@ class Sides:
     def __init__(self) -> None:
         self._marks: weakref.WeakKeyDictionary[Any, Side] = weakref.WeakKeyDictionary()
         self.pinned: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.first_user: int | None = None  # The first process to have a tensor on the GPU.
 
     def of(self, tensor: torch.Tensor) -> Side | None:
         return None if (storage := storage_of(tensor)) is None else self._marks.get(storage)
@@ -76,6 +78,8 @@ class Sides:
     def mark(self, result: Any, side: Side | None, inputs: list[torch.Tensor], pinned: bool = False) -> Any:
         """Put what is new in `result` on that side."""
         if side and (made := tensors_in(result)):
+            if side == "gpu" and self.first_user is None:
+                self.first_user = os.getpid()
             old = [None, *map(storage_of, inputs)]
             for storage in map(storage_of, made):
                 if not any(storage is each for each in old):

@@ -5,6 +5,7 @@ dispatch mode sees every operator, also in a backward pass: it carries the sides
 """
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,10 +22,12 @@ from rooflab.frontends.torch.autocast import autocast
 from rooflab.frontends.torch.costs import floor_of
 from rooflab.frontends.torch.cuda import COMPILER, DEVICE
 from rooflab.frontends.torch.generators import check_generator
-from rooflab.frontends.torch.graphs import refuse_in_capture
+from rooflab.frontends.torch.graphs import capturing, refuse_in_capture
 from rooflab.frontends.torch.operators import Registered
+from rooflab.frontends.torch.overwritten import Overwritten
 from rooflab.frontends.torch.sides import Side, Sides, each_tensor, storage_of, tensors_in, unseen, written_by
 from rooflab.frontends.torch.streams import view_use
+from rooflab.frontends.torch.unfinished import Unfinished
 from rooflab.frontends.triton.call import Call
 from rooflab.verdict import Entry
 
@@ -43,6 +46,8 @@ _WAITING = {
     "item", "tolist", "__bool__", "__int__", "__float__", "__index__", "cpu", "equal", "allclose", "nonzero",
     "argwhere", "masked_select", "unique", "unique_consecutive", "bincount",
 }  # fmt: skip
+# These take a tensor's values with no operator.
+TAKING_VALUES = ("numpy", "__array__", "tolist", "__reduce_ex__", "__dlpack__")
 _NO_NUMPY = (
     "can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() to copy the tensor to host memory first."
 )
@@ -80,7 +85,7 @@ class _Thread(threading.local):
     """`side` is where the function that is being called puts its result, if it names a device."""
 
     side: Side | None = None
-    has_gpu = False
+    has_gpu = is_crossing = False
     is_in_the_step = True
 
 
@@ -130,6 +135,7 @@ class GpuTensors(TorchFunctionMode):
         super().__init__()
         self.stand_in, self.sides, self.computed, self.is_installed = stand_in, Sides(), 0, False
         self._thread, self._operators, on_gpu = _Thread(), _Operators(self), self.sides.on_gpu
+        self.overwritten, self.unfinished = Overwritten(stand_in), Unfinished(stand_in, self.sides)
         autograd_keys = ("AutogradCPU",) if self.underneath == CPU else ("AutogradMeta", "AutogradCPU")
         self.registered = Registered(autograd_keys, self._run_users, self._is_for_gpu)
         self._placement: dict[str, Callable[..., Any]] = {
@@ -145,7 +151,6 @@ class GpuTensors(TorchFunctionMode):
             "cpu": lambda tensor, *args, **kwargs: self._move(tensor, "host"),
             "pin_memory": lambda tensor, *args: self.sides.mark(self.copy_to(tensor, "host"), "host", [], True),
             "is_pinned": self.sides.is_pinned,
-            "record_stream": lambda tensor, stream: None,
         }
 
     def compute(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any], on_gpu: bool) -> Any:
@@ -182,10 +187,18 @@ class GpuTensors(TorchFunctionMode):
     def refusal(self, call: Call) -> Exception | None:
         """What Triton's launcher raises for a tensor that the GPU cannot reach."""
         with torch._C.DisableTorchFunction():
+            if self.overwritten.storages and not capturing():
+                self.overwritten.use(tensor for _, tensor in call.tensors())
             for name, tensor in call.tensors():
                 if (tensor.is_meta and self.underneath == CPU) or not self._is_reachable(tensor):
                     return ValueError(f"Pointer argument ({name}) cannot be accessed from Triton (cpu tensor?)")
         return None
+
+    def check_not_forked(self) -> None:
+        if self.sides.first_user not in (None, os.getpid()):
+            what = "a forked process used the GPU after its parent had, which a card refuses"
+            if not (self.stand_in.expects_failure or self.stand_in.statements.expect_an_exception()):
+                self.stand_in.tell_once(Entry("process", "failed", what, "start it with spawn"))
 
     def has_gpu(self) -> bool:
         """Whether this thread runs under the modes."""
@@ -200,7 +213,8 @@ class GpuTensors(TorchFunctionMode):
             self._thread.side = before
 
     def copy_to(self, tensor: torch.Tensor, side: Side, **changes: Any) -> torch.Tensor:
-        with self._making("host"):  # A copy between the sides is no kernel's work.
+        # A copy between the sides is no kernel's work, and not the host's either.
+        with self._making("host"), mock.patch.object(self._thread, "is_crossing", True):
             moved = tensor.to(
                 self.underneath if side == "gpu" and tensor.is_cpu else tensor.device, copy=True, **changes
             )
@@ -223,6 +237,10 @@ class GpuTensors(TorchFunctionMode):
             moved = self.copy_to(tensor, side, **changes)
         if not non_blocking:
             self._wait_for_stream()
+        elif side == "host":
+            self.unfinished.copied(self.sides.mark(moved, "host", [], pinned=True), True)
+        else:
+            self.unfinished.copied(tensor, False)
         return moved
 
     def _to(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -248,6 +266,7 @@ class GpuTensors(TorchFunctionMode):
             name = getattr(func.__self__, "__name__", "")
         if name in ("__repr__", "__format__") and self.sides.of(args[0]) == "gpu":
             refuse_in_capture("printing a tensor")
+            self._wait_for_stream()
         if name in _WAITING and any(self.sides.of(each) == "gpu" for each in tensors_in(args[:1])):
             refuse_in_capture(f"{name}()")
             self._wait_for_stream()
@@ -261,6 +280,9 @@ class GpuTensors(TorchFunctionMode):
             return func(*args)
         if name in ("numpy", "__array__") and self.sides.of(args[0]) == "gpu" and not kwargs.get("force"):
             raise TypeError(_NO_NUMPY)
+        if name in (*TAKING_VALUES, "__repr__"):
+            self.overwritten.use(args[:1])
+            self.unfinished.used_on_host(tensors_in(args[:1]), False)
         return self._call(func, name, args, kwargs)
 
     def _call(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -278,6 +300,8 @@ class GpuTensors(TorchFunctionMode):
             return self._move(tensor, side, dtype=kwargs.get("dtype") or tensor.dtype)
         if side and (side == "gpu" or "device" in kwargs):
             kwargs["device"] = self.underneath if on_gpu else CPU
+        if side == "gpu":
+            self.check_not_forked()
         if on_gpu:
             args, kwargs = autocast(name, (args, kwargs))
             for operator in self.registered.out_of_reach(name):
@@ -325,6 +349,8 @@ class GpuTensors(TorchFunctionMode):
         name, inputs = func._opname, tensors_in((args, kwargs))
         if name == "lift_fresh":  # A tensor from a list. Those of the GPU are marked when their call returns.
             return self.sides.mark(func(*args), "host" if self._thread.side != "gpu" else None, [])
+        if self.overwritten.storages and not capturing():
+            self.overwritten.operator(func, args, kwargs)
         side = self.sides.of_result(name, inputs) if inputs and func.namespace == "aten" else self._thread.side
         if self.registered.has_gpu_kernel(func) and self._is_for_gpu(inputs):
             return self.registered.call(func, args, kwargs)
@@ -359,16 +385,25 @@ class GpuTensors(TorchFunctionMode):
     def _queue(self, func: Any, args: tuple, kwargs: dict[str, Any], inputs: list[torch.Tensor], result: Any) -> None:
         """Puts an operator on the current stream."""
         streams, name, written = self.stand_in.streams, func._opname, written_by(func, args, kwargs)
+        if streams.are_several and not written:
+            with unseen():
+                self.unfinished.allocated({*map(storage_of, tensors_in(result))} - {None, *map(storage_of, inputs)})
         if "empty" in name or name in ("set_", "resize_", "resize_as_"):
             return
-        reads_values = streams.are_several and not name.startswith("new_") and not name.endswith("_like")
+        reads_values = not name.startswith(("new_", "is_")) and not name.endswith("_like")
         with unseen():
             used = [(each, True) for each in written or tensors_in(result)] + [
-                (each, False) for each in inputs if reads_values
+                (each, False) for each in inputs if reads_values and streams.are_several
             ]
             used = [(each, writes) for each, writes in used if storage_of(each) is not None and self.sides.on_gpu(each)]
             streams.run([view_use(each, writes, name) for each, writes in used if each.numel()])
             crosses = name == "copy_" and len({self.sides.on_gpu(each) for each in inputs}) > 1
+            if crosses:
+                self.unfinished.copied(args[0], True)
+                self.unfinished.copied(args[1], False)
+            elif self.sides.pinned and not self._thread.is_crossing:
+                self.unfinished.used_on_host(written, True)
+                self.unfinished.used_on_host(inputs * reads_values, False)
         if (crosses and not any(args[2:]) and not kwargs.get("non_blocking")) or not _WAITS_FOR_VALUES.isdisjoint(
             func.tags
         ):
@@ -429,7 +464,8 @@ class GpuTensors(TorchFunctionMode):
             return self._run_users(lambda: backward(*args, **kwargs))
 
         def tagged(storage: Any) -> str:
-            self.exported(getattr(storage, "_untyped_storage", storage))
+            self.exported(untyped := getattr(storage, "_untyped_storage", storage))
+            self.overwritten.use_storages([untyped])
             return str(DEVICE) if tag(storage) == "cpu" and sides.of_storage(storage) != "host" else tag(storage)
 
         def restored(storage: Any, location: str) -> Any:
@@ -445,6 +481,8 @@ class GpuTensors(TorchFunctionMode):
             mock.patch.object(torch.autograd, "_engine_run_backward", run_backward),
             mock.patch.multiple(torch.serialization, default_restore_location=restored, location_tag=tagged),
             mock.patch.multiple(torch, from_numpy=on_host(torch.from_numpy), frombuffer=on_host(torch.frombuffer)),
+            # torch would refuse the stand-in's stream before any mode saw the call.
+            mock.patch.object(torch.Tensor, "record_stream", lambda tensor, stream: self.unfinished.recorded(tensor)),
             mock.patch.object(self, "is_installed", True),
             self.registered.installed(),
             self.modes(),

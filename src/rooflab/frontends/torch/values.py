@@ -17,7 +17,7 @@ from rooflab.frontends.torch.pools import HAS_POOLS, PERIOD_BYTES, POOL_BYTES, p
 from rooflab.frontends.torch.recording import Recordings
 from rooflab.frontends.torch.sides import each_tensor, tensors_in, unseen
 from rooflab.frontends.torch.streams import view_use
-from rooflab.frontends.torch.tensors import CPU, SIZED, GpuTensors, size_of
+from rooflab.frontends.torch.tensors import CPU, SIZED, TAKING_VALUES, GpuTensors, size_of
 from rooflab.process.memory import free_memory, room_under_ulimit
 from rooflab.verdict import Entry
 
@@ -169,7 +169,7 @@ class RealTensors(GpuTensors):
             if on_gpu and (pool := self._pool(name, args, kwargs, meta)) is not None:
                 return pool
             self._check_size(meta)
-        if name in ("numpy", "__array__", "tolist", "__reduce_ex__", "__dlpack__"):
+        if name in TAKING_VALUES:
             self._watcher.read(args[0])
         elif name == "__repr__":
             self._watcher.printed(args[0])
