@@ -81,6 +81,33 @@ def test_another_size_with_the_same_key_is_compared_too(emulate, rules):
     assert rules(emulate(sizes, *range(256, 4096, 256), 384)) == {"configs-disagree"}
 
 
+@triton.jit
+def first_few(x, y, lengths, BLOCK: tl.constexpr, WHOLE_TILES: tl.constexpr):
+    n = tl.load(lengths)
+    for start in range(0, n // BLOCK * BLOCK if WHOLE_TILES and BLOCK == 256 else n, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        tl.store(y + at, tl.load(x + at, at < n), at < n)
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_other_values_in_a_tensor_of_lengths_are_compared_too(emulate, rules, is_wrong):
+    def script(in_a_graph):
+        kernel, lengths, x = tuned(first_few, (128, 256)), torch.tensor([256], device="cuda"), randn(512)
+        y, graph = torch.zeros_like(x), torch.cuda.CUDAGraph()
+        kernel[(1,)](x, y, lengths, WHOLE_TILES=is_wrong)
+        with torch.cuda.graph(graph):
+            kernel[(1,)](x, y, lengths, WHOLE_TILES=is_wrong)
+        lengths.fill_(384)
+        if not in_a_graph:
+            kernel[(1,)](x, y, lengths, WHOLE_TILES=is_wrong)
+        graph.replay()
+        assert torch.equal(y[:384], x[:384])
+
+    report = emulate(script, False)
+    assert (rules(report), report.passed) == ({"configs-disagree"} if is_wrong else set(), not is_wrong), report
+    assert "only one configuration" in repr(report := emulate(script, True)) and report.outcome == "incomplete"
+
+
 def test_a_configuration_that_the_tuner_skips_is_only_named(command):
     def launch(*warps):
         kernel = triton.autotune([triton.Config({"BLOCK": 256}, num_warps=each) for each in warps], [])(scale)

@@ -7,8 +7,8 @@ import itertools
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -23,6 +23,7 @@ from rooflab.frontends.torch.cuda import COMPILER
 from rooflab.frontends.torch.sides import unseen
 from rooflab.frontends.triton.autotuner import is_skipped_by_tuner
 from rooflab.frontends.triton.call import Call, compiler_output, plain
+from rooflab.frontends.triton.compared import Compared
 from rooflab.frontends.triton.compile_errors import place_of
 from rooflab.frontends.triton.driver import too_large
 from rooflab.verdict import Entry
@@ -61,11 +62,11 @@ class _Configuration:
 
 @dataclass
 class _Prepared:
-    """`winner` is the number of the configuration in use, once all have been compared on some of the `sizes`."""
+    """`winner` is the number of the configuration in use, once all have been compared."""
 
     configurations: list[_Configuration]
+    compared: Compared
     winner: int | None = None
-    sizes: set[Hashable] = field(default_factory=set)
 
 
 def in_search(calls: Sequence[Call], **marks: object) -> list[Call]:
@@ -132,7 +133,8 @@ class InductorKernels:
             if tuner.inductor_meta.get("coordinate_descent_tuning") and tuner.heuristic_type not in _NOT_DESCENDED:
                 added += self._neighbours(tuner, own[0].config)
             new = {str(each): each for each in added if str(each) not in map(str, tuner.configs)}
-            self._prepared[tuner] = _Prepared(own + [_Configuration(tuner, each) for each in new.values()])
+            own += [_Configuration(tuner, each) for each in new.values()]
+            self._prepared[tuner] = _Prepared(own, Compared(self._stand_in))
         return self._prepared[tuner]
 
     def calls(self, tuner: Any, args: Sequence[Any]) -> list[Call]:
@@ -199,13 +201,13 @@ class InductorKernels:
 
     def _search(self, tuner: Any, prepared: _Prepared, calls: list[Call]) -> None:
         """On a card any configuration may win, and then serves every size. So each new size compares all again."""
-        size = repr(calls[0].arguments)
+        is_users = tuner.heuristic_type == HeuristicType.USER_AUTOTUNE  # Inductor's own kernels load no lengths.
         is_first = prepared.winner is None or not self._stand_in.remembers_winners
-        if is_first or size not in prepared.sizes:
-            prepared.sizes.add(size)
-            self._stand_in.forgetters.append(functools.partial(prepared.sizes.discard, size))
+        if prepared.compared.add(repr(calls[0].arguments), calls[0].values if is_users else {}) or is_first:
             zeroed = tuner.reset_to_zero_arg_names if is_first else ()
             tuning, ran = self.time_all(calls, tuner.mutated_arg_names, zeroed, again=not is_first)
+            for number in ran if is_users and self._stand_in.remembers_winners else ():
+                prepared.compared.learn(calls[number], calls[number].compile())
             if is_first:
                 prepared.winner = ran[0] if ran else 0
                 tuning.finish(replace(calls[prepared.winner], is_timing_run=False))

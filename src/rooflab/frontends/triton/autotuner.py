@@ -11,6 +11,7 @@ from typing import Any
 
 from rooflab.frontends.stand_in import StandIn, Tuning
 from rooflab.frontends.triton.call import Call, plain, shown, tensor_of
+from rooflab.frontends.triton.compared import Compared
 
 # Every configuration that runs gets this time, so the first of them wins.
 _TIME_MS = 1000.0
@@ -18,10 +19,10 @@ _TIME_MS = 1000.0
 
 @dataclass
 class _Searched:
-    """The configurations that could run for one key, and the sizes that they were compared on."""
+    """The configurations that could run for one key, and what they were compared on."""
 
+    compared: Compared
     configs: list[Any] = field(default_factory=list)
-    sizes: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -67,14 +68,11 @@ class Autotuners:
             named = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
             dtypes = [value.dtype for value in named.values() if hasattr(value, "dtype")]
             key = id(tuner), repr([plain(named.get(name)) for name in tuner.keys]), repr(dtypes)
-            searched = self._searched.setdefault(key, _Searched())
+            searched = self._searched.setdefault(key, _Searched(Compared(self._stand_in)))
             size = repr([_size_of(named[name]) for name in tuner.arg_names if name in named])
             try:
-                if tuner.cache and len(searched.configs) > 1 and size not in searched.sizes:
+                if searched.compared.add(size, named) and tuner.cache and len(searched.configs) > 1:
                     self._compare_again(tuner, searched, args, kwargs)
-                if size not in searched.sizes:
-                    searched.sizes.add(size)
-                    self._stand_in.forgetters.append(functools.partial(searched.sizes.discard, size))
                 self._search = self._new_search(tuner, searched)
                 return self._run(tuner, *args, **kwargs)
             finally:
@@ -97,7 +95,7 @@ class Autotuners:
         with self._stand_in.lock:
             if not self._search or self._search.tuner is not tuner:  # A subclass with a `run` of its own.
                 self._end_search()
-                self._search = self._new_search(tuner, _Searched())
+                self._search = self._new_search(tuner, _Searched(Compared(self._stand_in)))
             search = self._search
             if search.tuning is None:
                 named = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
@@ -129,8 +127,11 @@ class Autotuners:
         config = search.timing or getattr(search.tuner, "best_config", None)
         settings = {name: plain(value) for name, value in config.all_kwargs().items()} if config else call.config
         call = replace(call, autotune={"call": search.number, "configs": len(search.tuner.configs), "config": settings})
-        if search.timing or not search.tuning:
-            return self._stand_in.launch(replace(call, is_timing_run=search.timing is not None))
+        if search.timing:
+            search.searched.compared.learn(call, binary := self._stand_in.launch(replace(call, is_timing_run=True)))
+            return binary
+        if not search.tuning:
+            return self._stand_in.launch(call)
         self._search = None
         return search.tuning.finish(call)
 

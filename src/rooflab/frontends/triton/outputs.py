@@ -25,6 +25,7 @@ _EXACT = (
     *(name for name in ir.MOVES if name != "arith.truncf"), "arith.constant", "arith.select", "arith.negf",
     "math.absf", "tt.bitcast", "tt.addptr", "tt.load", "tt.descriptor_load", "arith.cmpf",
 )  # fmt: skip
+_BY_SIZE = re.compile(r"arith\.cmpi [su][lg]")
 _POINTER_ARGUMENT = re.compile(r"%([\w.$-]+): (?:tensor<[\dx]*)?!tt\.(?:ptr|tensordesc)")
 _ANY = "*"  # In place of a parameter's name, for a pointer whose origin is not known.
 
@@ -81,6 +82,7 @@ class Outputs:
         self._used = {source for each in operations for source in each.inputs}
         self.written = set[str]().union(*self._writes.values())
         read = set[str]().union(*self._reads.values())
+        self._operations = operations
         self.reads_an_output = bool(read & self.written) or _ANY in read | self.written
 
     @classmethod
@@ -99,6 +101,13 @@ class Outputs:
         found = access.upstream(carries_pointers)
         targets = {self._pointers[each.text] for each in ir.named(found, "argument") if each.text in self._pointers}
         return targets | ({_ANY} if ir.named(found, "tt.int_to_ptr", "tt.call") else set())
+
+    @functools.cached_property
+    def lengths(self) -> set[str]:
+        """The parameters whose elements bound a loop, or go into an integer comparison by size, as a mask's do."""
+        bounds = [each for each in self._operations if each.name == "scf.for" or _BY_SIZE.match(each.text)]
+        sources = {each for bound in bounds for each in bound.upstream(lambda each: each not in self._reads)}
+        return set[str]().union(*(self._reads[each] for each in sources if each in self._reads))
 
     def may_write(self, name: str) -> bool:
         return not self.written.isdisjoint((name.partition("[")[0], _ANY))
