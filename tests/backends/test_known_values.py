@@ -131,6 +131,117 @@ def test_a_launch_that_a_placeholder_left_out_is_incomplete(inspect, branch):
 
 
 @triton.jit
+def fill_if(x, IS_WANTED: tl.constexpr):
+    if IS_WANTED:
+        tl.store(x, 1.0)
+
+
+class Refill(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+
+    @staticmethod
+    def backward(ctx, grad):
+        refill(grad.contiguous())
+        return grad
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, launches):
+        super().__init__()
+        self.inner = refill if launches else torch.relu
+
+    def forward(self, x):
+        return self.inner(x)
+
+    def measure(self, x):
+        self.largest = x.max().item()
+
+    def act(self, x):
+        if self.largest > 1:
+            self(x)
+
+
+def is_large(x):
+    if x.norm() > 1:
+        print("large")
+        return True
+    return False
+
+
+def run_if(is_wanted, x, layer):
+    if is_wanted:
+        layer.forward(x)
+
+
+def behind_a_method(x, layer):
+    if x.norm() > 1:
+        layer.forward(x)
+
+
+def behind_a_returned_value(x, layer):
+    if is_large(x):
+        layer(x)
+
+
+def behind_an_attribute(x, layer):
+    layer.measure(x)
+    layer.act(x)
+
+
+def in_an_expression(x, layer):
+    (layer if x.max().item() > 1 else torch.relu)(x)
+
+
+def after_a_nested_return(x, layer):
+    for part in x.chunk(2):
+        if part.max() < 1:
+            return
+    layer(x)
+
+
+def in_a_backward_pass(x, layer):
+    x = x.clone().requires_grad_()
+    loss = (Refill.apply(x) if layer.inner is refill else x).sum()
+    if loss > 1:
+        loss.backward()
+
+
+def as_an_argument(x, layer):
+    run_if(x.max().item() > 1, x, layer)
+
+
+HIDDEN = [
+    behind_a_method, behind_a_returned_value, behind_an_attribute, in_an_expression, after_a_nested_return,
+    in_a_backward_pass, as_an_argument,
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("launches", [True, False])
+@pytest.mark.parametrize("branch", HIDDEN)
+def test_a_placeholder_is_followed_to_a_launch(inspect, branch, launches):
+    report = inspect(lambda x: (refill(x), branch(x, Layer(launches))), torch.empty(256, device="meta"))
+    assert report.outcome == ("incomplete" if launches else "passed"), report
+
+
+@pytest.mark.parametrize("is_compiled_in", [True, False])
+def test_a_placeholder_may_be_a_kernels_argument_but_not_its_constant(inspect, is_compiled_in):
+    def scaled(x):
+        return x / x.abs().max().item()
+
+    def as_a_constant(x):
+        fill_if[(1,)](x, x.max().item() > 1)
+
+    def as_data(x):
+        y = scaled(x)
+        if y is not None and y.dim() == 2:
+            refill(y)
+        fill_if[(1,)](y, len(y) > 1)
+
+    report = inspect(as_a_constant if is_compiled_in else as_data, torch.empty(256, device="meta"))
+    assert report.outcome == ("incomplete" if is_compiled_in else "passed"), report
+
+
+@triton.jit
 def gather(table, x, out):
     tl.store(out + tl.program_id(0), tl.load(x + tl.load(table + tl.program_id(0))))
 

@@ -2,24 +2,25 @@
 
 import ast
 import functools
+import itertools
 import linecache
 import re
 import sys
 import traceback
 from collections.abc import Iterator
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType
 from typing import NamedTuple
 
 from rooflab.user_code import is_users
 
 _EXPECTING = re.compile(r"raises\w*|assertRaises\w*|assert_raises\w*|RaisesGroup")
 _FAILING = ("fail", "exit")
-_SHOWING = re.compile(r"print|assert\w*|debug|info|warn\w*|write")
+SHOWING = re.compile(r"print|assert\w*|debug|info|warn\w*|write")
 _ROUNDING = ("int", "round", "ceil", "floor", "trunc")
 
 
 @functools.lru_cache(maxsize=64)
-def _tree(source: str) -> ast.AST:
+def tree_of(source: str) -> ast.AST:
     try:
         return ast.parse(source)
     except (SyntaxError, ValueError):  # The file has changed since it was loaded.
@@ -33,7 +34,7 @@ def _holds(node: ast.AST, line: int) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _around(source: str, line: int) -> list[ast.AST]:
     """The statements that hold a line, outermost first, within its own function."""
-    found, node = list[ast.AST](), _tree(source)
+    found, node = list[ast.AST](), tree_of(source)
     while True:
         inner = (each for each in ast.iter_child_nodes(node) if isinstance(each, ast.stmt | ast.ExceptHandler))
         if (child := next((each for each in inner if _holds(each, line)), None)) is None:
@@ -41,12 +42,17 @@ def _around(source: str, line: int) -> list[ast.AST]:
         found, node = [] if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef) else [*found, child], child
 
 
-def _source(frame: FrameType) -> str:
-    return "".join(linecache.getlines(frame.f_code.co_filename))
+def source_of(file: str) -> str:
+    return "".join(linecache.getlines(file))
 
 
 def _statements(frame: FrameType) -> list[ast.AST]:
-    return _around(_source(frame), frame.f_lineno or 0)
+    return _around(source_of(frame.f_code.co_filename), frame.f_lineno or 0)
+
+
+def statement_at(frame: FrameType) -> ast.AST:
+    """The innermost one that it is running."""
+    return next(reversed(_statements(frame)), ast.Pass())
 
 
 def _users_frames() -> list[FrameType]:
@@ -60,7 +66,7 @@ def _called(node: ast.AST) -> str:
     return getattr(function, "attr", None) or getattr(function, "id", "")
 
 
-def _fails(statement: ast.stmt) -> bool:
+def fails(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.Assert):
         return isinstance(statement.test, ast.Constant) and not statement.test.value
     return isinstance(statement, ast.Raise) or _called(statement) in _FAILING
@@ -70,7 +76,7 @@ def _expects(node: ast.AST, line: int) -> bool:
     if isinstance(node, ast.With):
         return any(_EXPECTING.fullmatch(_called(item.context_expr)) for item in node.items)
     if isinstance(node, ast.Try) and _catches(node, line):  # To get through without an exception is a failure.
-        return any(map(_fails, [*node.body[1:][-1:], *node.orelse]))
+        return any(map(fails, [*node.body[1:][-1:], *node.orelse]))
     return bool(_EXPECTING.fullmatch(_called(node)))
 
 
@@ -85,11 +91,11 @@ def _only_checks(source: str, line: int, depth: int = 3) -> bool:
     """Whether this line asserts or shows its values, or keeps them in a variable that only such lines use."""
     statement = next(reversed(_around(source, line)), None)
     if isinstance(statement, ast.If) and statement.body[0].lineno > statement.lineno:
-        return all(_fails(each) or _only_checks(source, each.lineno, 0) for each in statement.body + statement.orelse)
+        return all(fails(each) or _only_checks(source, each.lineno, 0) for each in statement.body + statement.orelse)
     if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name) and depth:
-        names = (node for node in ast.walk(_tree(source)) if isinstance(node, ast.Name) and node.id == target.id)
+        names = (node for node in ast.walk(tree_of(source)) if isinstance(node, ast.Name) and node.id == target.id)
         return all(_only_checks(source, node.lineno, depth - 1) for node in names if isinstance(node.ctx, ast.Load))
-    return isinstance(statement, ast.Assert | ast.Raise) or bool(statement and _SHOWING.fullmatch(_called(statement)))
+    return isinstance(statement, ast.Assert | ast.Raise) or bool(statement and SHOWING.fullmatch(_called(statement)))
 
 
 def _own_part(statement: ast.AST) -> ast.AST:
@@ -107,49 +113,21 @@ class Lines(NamedTuple):
         return any(frame.f_code.co_filename == self.file and self.first <= line <= self.last for frame, line in stack)
 
 
-def _function_around(source: str, line: int) -> ast.AST:
-    functions = (each for each in ast.walk(_tree(source)) if isinstance(each, ast.FunctionDef) and _holds(each, line))
-    return max(functions, key=lambda each: each.lineno, default=_tree(source))
+def function_around(source: str, line: int) -> ast.AST:
+    """Or else the module."""
+    functions = (each for each in ast.walk(tree_of(source)) if isinstance(each, ast.FunctionDef) and _holds(each, line))
+    return max(functions, key=lambda each: each.lineno, default=tree_of(source))
 
 
-def _names(node: ast.AST, context: type) -> set[str]:
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, context)}
+@functools.lru_cache(maxsize=64)
+def _functions(source: str) -> dict[int, ast.AST]:
+    functions = (each for each in ast.walk(tree_of(source)) if isinstance(each, ast.FunctionDef | ast.Lambda))
+    return {[*getattr(each, "decorator_list", ()), each][0].lineno: each for each in functions}
 
 
-@functools.lru_cache(maxsize=1024)
-def _branches(source: str, line: int) -> list[list[ast.stmt]]:
-    """The statements that run or not by the value that a line reads, directly or through its function's variables."""
-    if (statement := next(reversed(_around(source, line)), None)) is None:
-        return []
-    nodes = list(ast.walk(_function_around(source, line)))
-    assignments = [each for each in nodes if isinstance(each, ast.Assign | ast.AugAssign | ast.AnnAssign)]
-    holders = _names(statement, ast.Store) if statement in assignments else set()
-    for each in sorted(assignments, key=lambda each: each.lineno):
-        if each.lineno > line and holders & _names(each, ast.Load):
-            holders |= _names(each, ast.Store)
-    found: list[list[ast.stmt]] = []
-    for block in (value for node in nodes for _, value in ast.iter_fields(node) if isinstance(value, list)):
-        for at, each in enumerate(block):
-            if isinstance(each, ast.If | ast.While) and (each is statement or holders & _names(each.test, ast.Load)):
-                leaves = isinstance(each.body[-1], ast.Return | ast.Continue | ast.Break)
-                # What follows a failed check is no launch that the code means to make.
-                is_check = any(map(_fails, each.body))
-                found += [each.orelse] if is_check else [each.body, each.orelse, block[at + 1 :] * leaves]
-    return [each for each in found if each]
-
-
-def _value_of(node: ast.AST, names: dict[str, object]) -> object:
-    """What a name or a module's attribute stands for. None of the user's code runs to tell."""
-    if isinstance(node, ast.Attribute) and isinstance(module := _value_of(node.value, names), ModuleType):
-        return vars(module).get(node.attr)
-    return names.get(node.id) if isinstance(node, ast.Name) else None
-
-
-def _launches(value: object, depth: int = 3) -> bool:
-    """Whether it is a kernel, or a function that names one."""
-    if isinstance(value, FunctionType):
-        return depth > 0 and any(_launches(value.__globals__.get(name), depth - 1) for name in value.__code__.co_names)
-    return any(each.__name__ == "KernelInterface" for each in type(value).__mro__)
+def function_at(source: str, first_line: int) -> ast.AST | None:
+    """A function starts at its first decorator."""
+    return _functions(source).get(first_line)
 
 
 class Statements:
@@ -183,7 +161,7 @@ class Statements:
 
     def only_check_a_value(self) -> bool:
         """Whether the value that is being read is only asserted or shown, so that nothing later depends on it."""
-        return any(_only_checks(_source(frame), frame.f_lineno) for frame in _users_frames()[:1])
+        return any(_only_checks(source_of(frame.f_code.co_filename), frame.f_lineno) for frame in _users_frames()[:1])
 
     def round_a_value(self) -> bool:
         return any(_called(node) in _ROUNDING for node in ast.walk(_own_part(self._innermost())))
@@ -194,12 +172,7 @@ class Statements:
         calls = (node for node in ast.walk(statement) if isinstance(node, ast.Call))
         return isinstance(statement, ast.If | ast.While) and any(isinstance(each.func, ast.Subscript) for each in calls)
 
-    def launches_that_depend(self) -> Iterator[Lines]:
-        """The branches with a launch, or a call of a launcher, that the value which is being read may leave out."""
-        for frame in _users_frames()[:1]:
-            names = frame.f_globals | dict(frame.f_locals)
-            for block in _branches(_source(frame), frame.f_lineno):
-                calls = [node.func for each in block for node in ast.walk(each) if isinstance(node, ast.Call)]
-                called = (each.value if isinstance(each, ast.Subscript) else each for each in calls)
-                if any(_launches(_value_of(each, names)) for each in called):
-                    yield Lines(frame.f_code.co_filename, block[0].lineno, block[-1].end_lineno or 0)
+    def frames(self) -> list[FrameType]:
+        """Those of the user's code, innermost first."""
+        ours = itertools.takewhile(lambda frame: frame not in self._callers, _users_frames())
+        return list(ours) or _users_frames()[:1]

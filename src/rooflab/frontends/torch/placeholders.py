@@ -4,7 +4,7 @@ Small integer and boolean tensors are read as they are (see known.py). Any other
 that the usual checks pass: errors are small, and counts are not zero. Small tensors on the host stay real.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from rooflab.frontends.stand_in import KNOW_THE_VALUE, StandIn, Withdrawn
 from rooflab.frontends.statements import Lines
 from rooflab.frontends.torch.attention import attention
+from rooflab.frontends.torch.branches import decided_launches
 from rooflab.frontends.torch.known import MOST_INTEGERS, KnownValues, is_integer, is_small
 from rooflab.frontends.torch.sides import Side, each_tensor, tensors_in, unseen
 from rooflab.frontends.torch.tensors import CPU, FROM_DATA, SIZED, GpuTensors, size_of, to_meta
@@ -90,6 +91,7 @@ class HollowTensors(GpuTensors):
         self.known, self._report = KnownValues(), report
         self._last_check: Place | None = None
         self._branches: dict[Lines, Entry | None] = {}  # Each has an entry until it has launched a kernel.
+        self._sites: set[Hashable] = set()  # The chains of calls that have read a placeholder.
 
     def refusal(self, call: Call) -> Exception | None:
         for lines, entry in list(self._branches.items()):
@@ -148,12 +150,23 @@ class HollowTensors(GpuTensors):
             what = f"{display_path(file)}:{line} read a placeholder, which decided whether a kernel is launched"
             self.stand_in.tell(Entry("guess", "unchecked", what, KNOW_THE_VALUE))
         else:
-            for lines in (each for each in statements.launches_that_depend() if each not in self._branches):
-                what = f"{display_path(file)}:{line} read a placeholder, and the branch at line {lines.first}"
-                entry = Entry("guess", "unchecked", f"{what} that depends on it launched no kernel", KNOW_THE_VALUE)
-                self._branches[lines] = entry
-                self.stand_in.tell(entry)
+            self._enter_branches(f"{display_path(file)}:{line} read a placeholder")
         self._report(decides)
+
+    def _enter_branches(self, read: str) -> None:
+        frames = self.stand_in.statements.frames()
+        if (site := tuple((each.f_code, each.f_lasti) for each in frames)) in self._sites:
+            return
+        self._sites.add(site)
+        with unseen():
+            found = dict(decided_launches(frames))
+        for lines in (each for each in found if each not in self._branches):
+            where = f"{display_path(lines.file)}:{lines.first}"
+            what = f"{read}, which chose the kernel at {where}"
+            if found[lines]:
+                what = f"{read}, and the branch at {where} that depends on it launched no kernel"
+            self.stand_in.tell(entry := Entry("guess", "unchecked", what, KNOW_THE_VALUE))
+            self._branches[lines] = entry if found[lines] else None
 
     def _filled(self, tensor: torch.Tensor) -> torch.Tensor:
         """A CPU tensor with the values, or one that repeats the placeholder in the memory of one element."""
