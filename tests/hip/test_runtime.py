@@ -101,7 +101,7 @@ def test_a_hang_leaves_a_report_and_no_process(scenarios, capfd):
 def test_inspect_predicts_and_says_what_the_programs_check_is_worth(scenarios):
     report = rooflab.inspect(scenarios, "stops_early", gpu="mi300x")
     assert report.launches[0]["predicted_us"] > 0 and "its own check had no values" in repr(report)
-    assert report.outcome == "incomplete" and "ended before it launched" in repr(report)
+    assert report.outcome == "incomplete" and "may have left out launches of" in repr(report)
     assert "out-of-bounds" in errors(rooflab.inspect(scenarios, "overrun", "wrong", gpu="mi300x"))
 
 

@@ -54,6 +54,32 @@ def test_a_cuda_file_shows_what_wave64_does_to_it(tmp_path):
     assert found == [("mi300x", "lane-mask", str(tmp_path / "vote.cuh"), 2)], report
 
 
+SIZES = """#include <hip/hip_runtime.h>
+__global__ void set(int* out) { out[threadIdx.x] = 1; }
+bool is_right(int n) {
+  int *out, first = 0;
+  hipMalloc(&out, 4 * n);
+  set<<<1, n>>>(out);
+  hipMemcpy(&first, out, 4, hipMemcpyDeviceToHost);
+  return first == 1;
+}
+int main() { MAIN }
+"""
+
+
+@pytest.mark.parametrize(
+    ("main", "outcome"),
+    [
+        ("return !is_right(64);", "passed"),
+        ("for (int n = 64; n < 66; n++) if (!is_right(n)) return 1;", "incomplete"),
+        pytest.param("if (is_right(64)) is_right(65);", "incomplete", marks=pytest.mark.wide),
+        pytest.param("return !is_right(64) + !is_right(65);", "passed", marks=pytest.mark.wide),
+    ],
+)
+def test_inspect_notices_a_launch_that_a_check_without_values_left_out(main, outcome):
+    assert (report := rooflab.inspect(SIZES.replace("MAIN", main), gpu="mi300x")).outcome == outcome, report
+
+
 NEIGHBOURS = """#include <hip/hip_runtime.h>
 struct Pair { char tag; double value; };
 template <int wrong> __global__ void use(double* out, int n) {

@@ -14,6 +14,7 @@ from rooflab.emulator.dispatch import Dispatch
 from rooflab.errors import RooflabError
 from rooflab.explain.inquiry import Inquiry
 from rooflab.explain.programs import ProgramHistories
+from rooflab.frontends.hip.host_flow import after_results, saving_ir
 from rooflab.frontends.hip.launching import most_threads, read_only, record_of
 from rooflab.frontends.hip.runtime import Session, Witness
 from rooflab.frontends.hip.server import Ending, run_program
@@ -29,6 +30,7 @@ from rooflab.verdict import Entry
 
 # The exit status of Linux's loader.
 _NOT_LOADED = 127
+_LISTED = 5
 _UNKNOWN_COMPILER = "the file's own compiler"
 
 
@@ -64,12 +66,13 @@ def _in_child(
     sender = Sender(send)
     tell = launches_to(lambda launch: sender(advised(launch)), sender) if settings.advises else sender
     compiler = tools.name if isinstance(program, SourceFiles) else _UNKNOWN_COMPILER
-    shared_variables = shared_variables_of(program, gpu.arch, tools, scratch)
+    shared_variables, host_ir = shared_variables_of(program, gpu.arch, tools, scratch), scratch / "host-ir"
     if isinstance(program, SourceFiles):
         step("compiling")
         tell(Progress(f"{gpu.id}: compiling"))
         try:
-            program = compile_program(program, gpu.arch, tools, scratch)
+            options = [] if settings.emulate else saving_ir(host_ir, tools.name)
+            program = compile_program(program, gpu.arch, tools, scratch, options)
         except CompileError as error:
             print(error.output, end="")
             tell(not_compiled(error, gpu, compiler))
@@ -79,7 +82,8 @@ def _in_child(
     session = Session(
         gpu, tell, compiler, settings.mode, histories if settings.emulate else Witness(), shared_variables
     )
-    entries = list(_entries_for(run_program([str(program), *arguments], tools.root / "lib", scratch, session)))
+    ending = run_program([str(program), *arguments], tools.root / "lib", scratch, session)
+    entries = [*_entries_for(ending), *_left_out(ending, host_ir)]
     yield from entries
     for event in histories.settle(has_failed=any(each.status == "failed" for each in entries)):
         tell(event)
@@ -107,9 +111,32 @@ def _entries_for(ending: Ending) -> Iterator[Entry]:
         yield Entry("script", "failed" if is_fair and runtimes else "unchecked", what)
         return
     yield Entry("result", "named", f"{what}, but its own check had no values, so that proves nothing")
-    if skipped := {short_name(name) for each in runtimes for name in each.unlaunched()}:
-        what = f"the program ended before it launched {', '.join(sorted(skipped))}"
-        yield Entry("result", "unchecked", what, "let it go on after a failed check, or use `rooflab emulate`")
+
+
+def _left_out(ending: Ending, host_ir: Path) -> Iterator[Entry]:
+    """The launches that a program may have left out, once a dry run gave it memory with no values.
+
+    A kernel that it has launched since then shows that it goes on, whatever its check finds.
+    """
+    runtimes = [each for each in ending.runtimes if each.has_guessed]
+    kernels = {name for each in runtimes for name in each.kernels()}
+    ever = {symbol.name for each in runtimes for symbol in each.launched}
+    since = {symbol.name for each in runtimes for symbol in each.launched_after_a_guess}
+    reached = ever if since and not ending.status else since
+    if not kernels - reached:
+        return
+    if later := after_results(host_ir, any(each.shares_results for each in runtimes)):
+        missing, is_cut_short = (kernels & later.names) - reached, later.launches and not since
+        missing |= kernels - later.all_names - ever if ending.status else set()
+    else:
+        missing, is_cut_short = kernels - ever, bool(ending.status and not since)
+    if missing or is_cut_short:
+        names = sorted({short_name(name) for name in missing})
+        listed = ", ".join(names[:_LISTED]) + f" and {len(names) - _LISTED} more" * (len(names) > _LISTED)
+        what = "the program read results that had no values, and may have left out launches"
+        what += f" of {listed}" * bool(names)
+        remedy = f"let it go on after a failed check, {'give its sources, ' * (not later)}or use `rooflab emulate`"
+        yield Entry("result", "unchecked", what, remedy)
 
 
 def read_code_object(data: bytes, gpus: Sequence[Gpu], settings: Settings) -> list[Run]:

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from rooflab.emulator.dispatch import Pointer
 from rooflab.emulator.marks import Marks
 from rooflab.emulator.memory import SLOT_BITS, Allocation, Memory
 from rooflab.errors import RooflabError
@@ -141,6 +142,10 @@ class Buffers:
         """The address at which kernels reach registered memory. Any other stays as it is."""
         holds = (each for each in self.registered if 0 <= address - each.origin < each.allocation.nbytes)
         return buffer.address + address - buffer.origin if (buffer := next(holds, None)) else address
+
+    def with_view(self, pointer: Pointer) -> Pointer:
+        """A program's pointer may reach all of its buffer. Only a tensor's has a shape."""
+        return pointer
 
     def span(self, address: int, size: int) -> Span:
         require(address and not self.memory.was_freed(address))

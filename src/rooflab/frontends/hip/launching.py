@@ -105,7 +105,10 @@ def _pointers(runtime: Runtime, declared: list[Declared], packed: bytearray) -> 
             if runtime.buffers.at(address):
                 struct.pack_into("Q", packed, at, address)
                 name = each.name if size == 8 else f"{each.name}, its pointer at byte {at - offset}"
-                yield Pointer(name, address, each.itemsize, argument_offset=at), each.is_const
+                yield (
+                    runtime.buffers.with_view(Pointer(name, address, each.itemsize, argument_offset=at)),
+                    each.is_const,
+                )
 
 
 def _described(runtime: Runtime, each: Declared, packed: bytearray) -> Any:
@@ -148,6 +151,8 @@ def prepared(runtime: Runtime, symbol: Symbol, shape: Shape, arguments: bytes) -
     described = {each.name: _described(runtime, each, packed) for each in declared}
     dispatch = Dispatch(shape.grid, shape.block, shape.lds_bytes, bytes(packed), list(pointers))
     runtime.launched.add(symbol)
+    if runtime.has_guessed:
+        runtime.launched_after_a_guess.add(symbol)
     if refusal := _refusal(kernel, shape, runtime.gpu):
         code, what, fix = refusal
         fault = Fault("launch-refused", None, f"hipError{code.name}: {what}", "the kernel does not run", fix)
@@ -216,7 +221,8 @@ def _run(
     runtime.marks.launched(launch, buffers.on_host)
     if session.mode.dry:
         writable = [buffers.at(each.address) for each in dispatch.pointers if not is_const[each]]
-        runtime.has_guessed |= any(each and not each.is_on_device for each in writable)
+        runtime.shares_results |= any(each and not each.is_on_device for each in writable)
+        runtime.has_guessed |= runtime.shares_results
         for allocation in stores.allocations | {each.allocation for each in writable if each}:
             allocation.data = None
     runtime.streams.run(list(uses_of(launch, footprint)))

@@ -70,8 +70,8 @@ class HostThread:
 class Runtime:
     """`symbols` has the registered kernels and variables, by the address that stands for each on the host.
 
-    It `has_guessed` once a dry run has given the program memory whose values it does not know. It
-    `has_served_all` until it meets something that it lacks.
+    It `has_guessed` once a dry run has given the program memory whose values it does not know, and it
+    `shares_results` if that took no copy. It `has_served_all` until it meets something that it lacks.
     """
 
     def __init__(self, session: Session, host: Host, file: SharedFile) -> None:
@@ -83,7 +83,7 @@ class Runtime:
         self.symbols: dict[int, Symbol] = {}
         self.threads: dict[int, HostThread] = defaultdict(HostThread)
         self.thread, self.launches, self.launched, self.has_guessed = HostThread(), 0, set[Symbol](), False
-        self.has_served_all = True
+        self.has_served_all, self.shares_results, self.launched_after_a_guess = True, False, set[Symbol]()
         self.limits = {_STACK_LIMIT: 2**10, _HEAP_LIMIT: 2**23}
         self._handles: dict[int, Any] = {}
         self._numbers, self._told = itertools.count(_FIRST_HANDLE, 16), set[Entry]()
@@ -99,10 +99,9 @@ class Runtime:
         self.marks.copied(target, source)
         self.session.witness.copied(target, source)
 
-    def unlaunched(self) -> list[str]:
-        """The kernels that were never launched, of the modules from which some were."""
-        modules = {each.module for each in self.launched}
-        return [name for each in modules for name in each.code if Symbol(each, name) not in self.launched]
+    def kernels(self) -> set[str]:
+        """Those of the modules from which some were launched."""
+        return {name for module in {each.module for each in self.launched} for name in module.code}
 
     def give(self, address: int, layout: str, *values: Any) -> None:
         """Writes a call's result, through a pointer that must not be null."""

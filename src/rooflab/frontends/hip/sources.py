@@ -90,9 +90,9 @@ def shared_variables_of(program: SourceFiles | Path, arch: str, tools: Toolchain
     return SharedVariables([[*command, str(each.resolve())] for each in program.files])
 
 
-def compile_program(sources: SourceFiles, arch: str, tools: Toolchain, scratch: Path) -> Path:
+def compile_program(sources: SourceFiles, arch: str, tools: Toolchain, scratch: Path, options: Sequence[str]) -> Path:
     program, files = scratch / f"{sources.files[0].stem}-{arch}", [str(each.resolve()) for each in sources.files]
-    command = _command(sources, arch, tools, scratch)
+    command = [*_command(sources, arch, tools, scratch), *options]
     after = ["-x", "none", *sources.flags] if any(Path(each).is_file() for each in sources.flags) else sources.flags
     command += [
         *(part for file in files for part in ("-x", "hip", file)),
