@@ -7,7 +7,6 @@ import torch
 from torch.utils.cpp_extension import load_inline
 
 import rooflab
-from rooflab.frontends.torch.headers import asking_tensors
 
 SCALE = """
 template <typename T> __global__ void scale(const T *x, T *y, int n) {
@@ -118,11 +117,16 @@ def test_an_unwritten_value_is_reported_in_the_kernel_that_read_it():
     assert "text:2: error: uninitialized in copy" in text and "at text:3, in gather" in text
 
 
-def test_a_source_asks_the_tensor_for_its_side():
-    asked = (
-        "x.device().is_cpu(); x.type().is_cuda(); x.device().type() == torch::kCPU; x.device() != c10::DeviceType::CPU"
-    )
-    assert asking_tensors(asked) == "x.is_cpu(); x.is_cuda(); x.is_cpu(); x.is_cuda()"
+def test_a_kernel_must_keep_to_the_view_that_it_is_given():
+    def script(part, n):
+        whole = torch.ones(4, 32, device="cuda")
+        kernel = torch.cuda._compile_kernel(SCALE, "scale<float>")
+        kernel(block=(128, 1, 1), args=[torch.ones(128, device="cuda"), whole, 128])
+        kernel(block=(128, 1, 1), args=[torch.ones(128, device="cuda"), whole[part], n])
+
+    assert rooflab.emulate(script, 0, 32, gpu="mi300x").passed
+    assert "a view that spans 32" in repr(rooflab.emulate(script, 0, 33, gpu="mi300x"))
+    assert "in a gap of that view" in repr(rooflab.inspect(script, (slice(None), slice(16)), 64, gpu="mi300x"))
 
 
 def test_inspect_predicts_its_time():
@@ -150,32 +154,83 @@ def test_load_inline(command, tmp_path):
 
 SIDES = """
 __global__ void add(const float *x, float *y) { y[threadIdx.x] += x[threadIdx.x]; }
+__global__ void add_all(const float **x, float *y) { y[threadIdx.x] += x[0][threadIdx.x]; }
+
+float first(at::Tensor x, std::string how) {
+  if (how == "read it") return x.data_ptr<float>()[0];
+  if (how == "read an accessor") return x.accessor<float, 1>()[0];
+  if (how == "write a new one") return torch::zeros({4}, x.options()).data_ptr<float>()[3] = 1;
+  if (how == "read a moved one") return torch::ones({4}).to(torch::kCUDA).data_ptr<float>()[0];
+  float values[] = {1, 1};
+  auto on_host = torch::TensorOptions().device(torch::kCPU);
+  float product = x[0].item<float>();
+  for (auto each : {x.cpu(), x.to(torch::kCPU) * 1, x.to(on_host), x.to("cpu").contiguous(), torch::ones({2}),
+                    torch::ones_like(x, on_host), torch::tensor({1.f, 1.f}), torch::from_blob(values, {2}).clone(),
+                    at::tensor({1.f, 1.f}), x.cpu().new_ones({2}), torch::ones({2}, x.cpu().options())}) {
+    TORCH_CHECK(each.device().is_cpu() && each.device() != x.device());
+    product *= each.data_ptr<float>()[1];
+  }
+  return product;
+}
+
 at::Tensor copied(at::Tensor x, std::string how) {
-  if (x.device().is_cpu()) return x;
+  if (x.device().type() == torch::kCPU) return x;
+  TORCH_CHECK(x.type().is_cuda() && x.device().type() == torch::kCUDA && x.to(x.device()).is_same(x));
+  const at::DeviceGuard guard(x.device());
+  TORCH_CHECK(first(x, how) == 1);
   auto y = how == "empty" ? torch::empty_like(x) : how == "no device" ? torch::zeros({64}) : torch::zeros_like(x);
-  x = how == "cpu" ? x.cpu() : how == "there and back" ? x.cpu().to(x.device()) : x;
-  add<<<1, 64>>>(x.data_ptr<float>(), y.data_ptr<float>());
+  x = how == "cpu" ? x.to(torch::kCPU) : how == "there and back" ? x.cpu().to(x.device()) : x;
+  x = how == "blob" ? torch::from_blob(x.data_ptr(), {64}, x.options()) + 0 : x;
+  if (how == "table") {
+    auto table = torch::tensor({(int64_t)x.data_ptr()}).to(x.device());
+    add_all<<<1, 64>>>((const float **)table.data_ptr(), y.data_ptr<float>());
+  } else {
+    add<<<1, 64>>>(x.data_ptr<float>(), (how == "half" ? y.narrow(0, 0, 32) : y).data_ptr<float>());
+  }
   return y;
 }
+
+TORCH_LIBRARY(sides, library) {
+  library.def("copied(Tensor x, str how) -> Tensor");
+  library.def("composite", copied);
+}
+TORCH_LIBRARY_IMPL(sides, CUDA, library) { library.impl("copied", copied); }
 """
+
+
+@pytest.fixture
+def sides(tmp_path_factory):
+    (folder := tmp_path_factory.getbasetemp() / "sides").mkdir(exist_ok=True)
+    declared = "at::Tensor copied(at::Tensor x, std::string how);"
+    return lambda: load_inline("sides", declared, SIDES, functions="copied", build_directory=folder)
 
 
 @pytest.mark.wide
 @pytest.mark.parametrize(
     ("how", "rules"),
     [
-        ("", []), ("there and back", []), ("empty", ["uninitialized"]), ("no device", ["out-of-bounds"]),
-        ("cpu", ["out-of-bounds"]),
+        ("", []), ("there and back", []), ("blob", []), ("table", []), ("empty", ["uninitialized"]),
+        ("no device", ["out-of-bounds"]), ("cpu", ["out-of-bounds"]), ("half", ["out-of-bounds"]),
     ],
 )  # fmt: skip
-def test_an_extension_knows_the_side_of_a_tensor_and_what_is_unwritten(how, rules, tmp_path_factory):
-    (folder := tmp_path_factory.getbasetemp() / "sides").mkdir(exist_ok=True)
-
+def test_an_extension_knows_the_side_of_a_tensor_and_what_is_unwritten(how, rules, sides):
     def script(x):
-        declared = "at::Tensor copied(at::Tensor x, std::string how);"
-        module = load_inline("sides", declared, SIDES, functions="copied", build_directory=folder)
-        return module.copied(x.cpu(), how).sum().item() + module.copied(x, how).sum().item()
+        return sides().copied(x.cpu(), how).sum().item() + sides().copied(x, how).sum().item()
 
     report = rooflab.emulate(script, torch.ones(64), gpu="mi300x")
-    assert [rule for rule, _ in errors(report)] == rules and len(report.launches) == 1
-    assert rules or (report.passed and report.result == 128)
+    assert sorted({rule for rule, _ in errors(report)}) == rules and len(report.launches) == 1, report
+    assert rules or (report.passed and report.result == 128), report
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("how", ["", "read it", "read an accessor", "write a new one", "read a moved one"])
+@pytest.mark.parametrize("operator", ["copied", "composite"])
+def test_an_extensions_host_code_cannot_use_the_gpus_memory(how, operator, sides):
+    def script(x):
+        sides()
+        with torch.inference_mode():
+            return getattr(torch.ops.sides, operator)(x, how).sum().item()
+
+    report = rooflab.emulate(script, torch.ones(64), gpu="mi300x")
+    assert (report.outcome, report.result) == ("failed" if how else "passed", 64), report
+    assert ("crashes on a card" in repr(report)) == bool(how)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rooflab.emulator.dispatch import Pointer
 from rooflab.emulator.memory import SLOT_BITS, Allocation, Memory
 from rooflab.frontends.hip.api import ErrorCode, Lacking
 from rooflab.frontends.hip.buffers import Buffer, Buffers, SharedFile
@@ -24,7 +25,7 @@ from rooflab.frontends.streams import MemoryUse, Streams, StreamState
 
 _WORD, _WORDS = ctypes.c_uint64, 16
 Answer = Callable[[str, list[int]], int]
-_MAP_FIXED_NOREPLACE = 0x100000
+_MAP_NORESERVE, _MAP_FIXED_NOREPLACE = 0x4000, 0x100000
 
 
 class _ThisProcess(Host):
@@ -45,19 +46,32 @@ class _ThisProcess(Host):
             return self._libc.mmap(address, size, access, flags, file.fileno(), *rest) == address.value
 
 
+def map_zeros(address: int, size: int) -> Callable[[], object] | None:
+    """Gives this process memory at that address, and the function that takes it back. None if the address is in use."""
+    libc, flags = ctypes.CDLL(None), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE | _MAP_FIXED_NOREPLACE
+    libc.mmap.restype = _WORD
+    mapped = libc.mmap(_WORD(address), _WORD(size), mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, _WORD(0))
+    return functools.partial(libc.munmap, _WORD(address), _WORD(size)) if mapped == address else None
+
+
 class _HostCopy(NamedTuple):
-    """The bytes of a tensor on the GPU, as C++ sees them: at their real addresses."""
+    """The bytes of a pinned tensor, as C++ sees them: at their real addresses."""
 
     addresses: range
     on_device: int
 
 
 class TensorBuffers(Buffers):
-    """Every allocation of the script's `memory` is a buffer too. `seen` has the storages that C++ has pointers to."""
+    """Every allocation of the script's `memory` is a buffer too. `views` has the tensors in each, by their address."""
 
     def __init__(self, buffers: Buffers, memory: Memory) -> None:
         vars(self).update(vars(buffers), memory=memory)
         self._seen: weakref.WeakKeyDictionary[Any, _HostCopy] = weakref.WeakKeyDictionary()
+        self.views: weakref.WeakKeyDictionary[Allocation, dict[int, Pointer]] = weakref.WeakKeyDictionary()
+
+    def with_view(self, pointer: Pointer) -> Pointer:
+        view = self.views.get(self.memory.slots[pointer.address >> SLOT_BITS], {}).get(pointer.address)
+        return view._replace(name=pointer.name, argument_offset=pointer.argument_offset) if view else pointer
 
     def expose(self, storage: Any, on_device: int) -> None:
         self._seen[storage] = _HostCopy(range(storage.data_ptr(), storage.data_ptr() + storage.nbytes()), on_device)

@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <hip/hip_runtime_api.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -100,6 +101,24 @@ static word (*serve_here)(const char *, const word *);
 void rooflab_serve_here(word (*serve)(const char *, const word *)) {
   is_served_here = 1;
   serve_here = serve;
+}
+
+// The host has no memory at the GPU's addresses. After any other fault, the instruction meets the earlier handler.
+static struct sigaction earlier_handler;
+
+static void on_fault(int signal, siginfo_t *fault, void *context) {
+  word address = (word)fault->si_addr;
+  if (fault->si_code == SEGV_MAPERR && address >> 32 && serve_here)
+    if (serve_here("host_access", (word[WORDS]){address}) == 1) return;
+  sigaction(SIGSEGV, &earlier_handler, 0);
+  if (fault->si_code <= 0) raise(SIGSEGV);  // It was sent, so no instruction will repeat it.
+}
+
+void rooflab_catch_faults(int catches) {
+  static int depth;
+  struct sigaction handler = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO};
+  if (catches && !depth++) sigaction(SIGSEGV, &handler, &earlier_handler);
+  if (!catches && !--depth) sigaction(SIGSEGV, &earlier_handler, 0);
 }
 
 static word forward(const char *name, const word *words) {

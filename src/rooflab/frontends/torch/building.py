@@ -1,7 +1,7 @@
 """Compiles a torch script's C++ kernels for an absent GPU, against a build of torch that has no GPU.
 
-In C++ a tensor is what it is underneath: the CPU's, or in a dry run a meta tensor. So the sources' words for the GPU
-are replaced with those, and torch's headers are changed so that rooflab learns of each pointer to a tensor.
+In C++ a tensor is what it is underneath: the CPU's, or in a dry run a meta tensor. So torch's headers are changed:
+they translate the device, and rooflab learns of each new tensor and each pointer to one.
 """
 
 import hashlib
@@ -113,8 +113,7 @@ def _options(extension: Extension, sources: SourceFiles, underneath: str, tools:
     replaced = {INCLUDE / name: _GPU_HEADER for name in _GPU_HEADERS}
     replaced |= {INCLUDE / name: folder / "changed" / name for name in changed}
     kept = re.findall(r"\bCUDA\w+(?:\.h)?", f"{_GPU_HEADERS} {_GPU_HEADER.read_text('utf-8')}")
-    words = {each: each for each in kept} | {"kCUDA": f"k{underneath}"}
-    words |= {"CUDA": underneath, "AutogradCUDA": f"Autograd{underneath}"}
+    words = {each: each for each in kept} | {"CUDA": "CUDA", "AutogradCUDA": f"Autograd{underneath}"}
     searched = [INCLUDE, INCLUDE / "torch/csrc/api/include", sysconfig.get_path("include"), tools.root / "include"]
     return [
         *hipified(sources, folder, words, replaced, asking_tensors), "-std=c++20", "-fPIC", "-w", *_HIP_FLAGS,
@@ -136,8 +135,7 @@ def build_extension(extension: Extension, underneath: str, arch: str, tools: Too
         for_gpu = [*tools.command, f"--offload-arch={arch}", *options, *extension.gpu_flags, "-x", "hip"]
         commands = {
             path: [*(for_gpu if is_gpu_source(path) else [str(tools.clang), *options]), str(path)]
-            # Of two kernels that are registered for an operator the later one wins, and that must be the GPU's.
-            for path in sorted(extension.sources, key=is_gpu_source)
+            for path in extension.sources
         }
         if not library.exists():
             _compile_and_link(commands, extension.link_flags, tools, library)

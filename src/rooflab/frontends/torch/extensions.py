@@ -5,7 +5,6 @@ import ctypes
 import functools
 import inspect
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,18 +17,18 @@ from rooflab.examine import Mode
 from rooflab.files import cache_folder
 from rooflab.frontends.stand_in import Event, Progress, StandIn
 from rooflab.frontends.torch.addresses import TensorMemory
-from rooflab.frontends.torch.sides import storage_of, unseen
+from rooflab.frontends.torch.sides import tensors_in, unseen
 from rooflab.frontends.torch.tensors import GpuTensors
 from rooflab.launch import Launch
 from rooflab.profiles.labels import short_name
 
 _DRIVER_CALLS = ("ModuleLoadData", "ModuleGetFunction", "FuncSetAttribute")
-_ABOUT_A_TENSOR = ("tensor_address", "is_on_gpu", "on_gpu", "on_host", "unwritten")
 
 if TYPE_CHECKING:
     from rooflab.frontends.hip.in_process import LocalRuntime
     from rooflab.frontends.hip.runtime import Witness
     from rooflab.frontends.hip.toolchain import Toolchain
+    from rooflab.frontends.torch.cpp_tensors import CppTensors
 
 
 class Hosting(NamedTuple):
@@ -48,9 +47,6 @@ class _Kernels:
     def __init__(self, stand_in: StandIn, hosting: Hosting, undo: contextlib.ExitStack) -> None:
         self._stand_in, self._hosting, self._undo = stand_in, hosting, undo
         self._commands: list[list[str]] = []
-        # Storages that C++ has made for the host. torch's operators may mix them with the GPU's, since there
-        # `.to(kCPU)` cannot be told from `.to(kCUDA)`.
-        self._on_host: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @functools.cached_property
     def _tools(self) -> "Toolchain":
@@ -75,38 +71,13 @@ class _Kernels:
         )
         return LocalRuntime(session, hosting.memory.memory, stand_in.streams, hosting.memory.owner)
 
-    def _on_gpu(self, tensor: torch.Tensor) -> bool:
-        is_hosts = (storage := storage_of(tensor)) is not None and storage in self._on_host
-        return not is_hosts and self._hosting.tensors.sides.on_gpu(tensor)
+    @functools.cached_property
+    def tensors(self) -> "CppTensors":
+        from rooflab.frontends.torch.cpp_tensors import CppTensors
 
-    def _about(self, question: str, tensor: torch.Tensor) -> int:
-        """Answers a call from torch's changed headers."""
-        if question == "tensor_address":
-            return self._pointer(tensor)
-        if question == "is_on_gpu":
-            return self._on_gpu(tensor)
-        if (storage := storage_of(tensor)) is None:
-            return 0
-        if question == "on_gpu":
-            self._hosting.tensors.sides.mark_storage(storage, "gpu")
-        elif question == "on_host":
-            self._on_host.add(storage)
-            self._hosting.memory.marks(storage).clear()  # The host's code writes it out of sight.
-        elif self._on_gpu(tensor):
-            self._hosting.tensors.leave_unwritten(tensor)
-        return 0
-
-    def _pointer(self, tensor: torch.Tensor) -> int:
-        """What `data_ptr()` gives in C++. Host code may use it too, since there `.to(kCPU)` cannot make a copy."""
-        if (self._on_gpu(tensor) or self._hosting.tensors.sides.is_pinned(tensor)) and (
-            address := self._hosting.memory.address(tensor)
-        ):
-            if tensor.is_meta:
-                return address
-            self.runtime.buffers.expose(
-                tensor.untyped_storage(), address - int(tensor.storage_offset()) * tensor.itemsize
-            )
-        return tensor.data_ptr()
+        tensors = CppTensors(self._stand_in, self._hosting.tensors, self._hosting.memory, self.runtime.buffers)
+        self._undo.enter_context(tensors.mappings)
+        return tensors
 
     @functools.cached_property
     def library(self) -> Any:
@@ -114,6 +85,8 @@ class _Kernels:
 
         library = loaded_stand_in(self._tools.root / "lib" / "libamdhip64.so")
         self._undo.enter_context(mock.patch.object(library, "answer", self._answer))
+        library.handle.rooflab_catch_faults(True)
+        self._undo.callback(library.handle.rooflab_catch_faults, False)
         handle = property(lambda stream: ctypes.c_void_p(self.runtime.stream_handle(stream.queue)))
         self._undo.enter_context(
             mock.patch.object(type(torch.cuda.current_stream()), "_as_parameter_", handle, create=True)
@@ -136,8 +109,8 @@ class _Kernels:
                     return runtime.stream_handle(stand_in.streams.current)
                 is_capturing = torch.cuda.is_current_stream_capturing()
                 with unseen():
-                    if name in _ABOUT_A_TENSOR:
-                        return self._about(name, _python_tensor()(words[0]))
+                    if name in self.tensors.QUESTIONS:
+                        return self.tensors.answer(name, words[0])
                     runtime.launches = stand_in.launches
                     name = "a C++ kernel in a CUDA graph" if is_capturing and "Launch" in name else name
                     result = runtime.answer(name, words)
@@ -220,22 +193,18 @@ def extension_tools() -> "Toolchain":
     return tools
 
 
-@functools.cache
-def _python_tensor() -> Callable[[int], torch.Tensor]:
-    """torch's function that gives the Python object for a C++ tensor."""
-    wrap = ctypes.PyDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_python.so"))[
-        "_Z16THPVariable_WrapRKN2at10TensorBaseE"
-    ]
-    wrap.restype, wrap.argtypes = ctypes.py_object, [ctypes.c_void_p]
-    return wrap
-
-
 @contextlib.contextmanager
 def running_extensions(stand_in: StandIn, hosting: Hosting) -> Iterator[None]:
     from torch.cuda import _utils
     from torch.utils import cpp_extension
 
-    for_host = cpp_extension._jit_compile
+    for_host, launch = cpp_extension._jit_compile, _utils._CudaKernel.__call__
+
+    def launch_kernel(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        with stand_in.lock, unseen():
+            for tensor in filter(hosting.tensors.sides.on_gpu, tensors_in((args, kwargs))):
+                kernels.tensors.note_view(tensor)
+        launch(kernel, *args, **kwargs)
 
     def jit_compile(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(for_host).bind(*args, **kwargs).arguments
@@ -255,6 +224,7 @@ def running_extensions(stand_in: StandIn, hosting: Hosting) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         kernels = _Kernels(stand_in, hosting, undo)
         undo.enter_context(mock.patch.object(cpp_extension, "_jit_compile", jit_compile))
+        undo.enter_context(mock.patch.object(_utils._CudaKernel, "__call__", launch_kernel))
         undo.enter_context(mock.patch.object(_utils, "_nvrtc_compile", kernels.compile_kernel, create=True))
         undo.enter_context(mock.patch.object(_utils, "_get_gpu_runtime_library", runtime_library, create=True))
         yield

@@ -97,10 +97,11 @@ class Registered:
         return self._run(lambda: func.redispatch(DispatchKeySet(DispatchKey.CUDA), *args, **kwargs))
 
     def must_decompose(self, func: Any) -> bool:
-        """In inference mode a composite operator arrives whole, and its parts may have kernels of their own."""
+        """In inference mode a composite operator arrives whole. Its parts may have kernels of their own, and an
+        extension's must be seen to keep their sides."""
         name = func.name()
         return (
-            bool(self.overrides or self._routes)
+            (bool(self.overrides or self._routes) or func.namespace not in _TORCHS_OWN)
             and _has_kernel(name, "CompositeImplicitAutograd")
             and not _has_kernel(name, "CPU")
         )
