@@ -3,8 +3,12 @@
 import re
 
 import pytest
+import torch
 
-pytest.importorskip("triton")
+import rooflab
+from rooflab.api.experiment import Experiment, tl
+
+triton = pytest.importorskip("triton")
 wide = pytest.mark.wide
 CAST = "a, b = a.to(tl.float32), b.to(tl.float32)"
 
@@ -100,3 +104,27 @@ def test_an_add_that_skips_a_load_is_predicted_faster(edited, executed):
     before = executed("predicting_time", gpu="mi300x", mode="compile")["set_0"][-1]
     after = edited("predicting_time", " + tl.load(y_ptr + at, at < n)", "")["set_0"][-1]
     assert after["predicted_us"] == pytest.approx(before["predicted_us"] * 2 / 3, rel=0.1)
+
+
+@triton.jit
+def fill_kernel(out_ptr):
+    tl.store(out_ptr + tl.program_id(0) * 128 + tl.arange(0, 128), 1.0)
+
+
+def test_a_tile_that_leaves_the_grid_empty_is_explained():
+    def fill():
+        out = torch.zeros(64, device="cuda")
+        fill_kernel[(len(out) // 128,)](out)
+
+    lab = Experiment(rooflab.Chapter("mine", gpu="mi300x", mode="compile"))
+    [row] = lab.emulate("filled", {"large tile": fill}, lambda _: {}, on=["gfx942"])
+    assert "no wave executed" in row["error"]
+
+
+def test_clangs_output_is_shown_once_for_each_error(hip_compiler, capsys):
+    def using(name):
+        return lambda: torch.cuda._compile_kernel(f"__global__ void fill(int* out) {{ *out = {name}; }}", "fill")
+
+    lab = Experiment(rooflab.Chapter("mine", gpu="mi300x", mode="compile"), hip=True)
+    lab.emulate("typos", {"a": using("typo"), "b": using("typo"), "c": using("other")}, dict, on=["gfx942"])
+    assert re.findall(r"undeclared identifier '(\w+)'", capsys.readouterr().err) == ["typo", "other"]

@@ -3,8 +3,11 @@
 A variant is a callable. Where it is a `functools.partial`, its plain keywords become fields of its row.
 """
 
+import contextlib
 import functools
 import importlib.util
+import io
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +19,7 @@ from IPython.display import display
 from rooflab.api.chapter import Chapter
 from rooflab.api.emulate import emulate
 from rooflab.backends import compile_launches, runs
+from rooflab.backends.account import idle_kernels
 from rooflab.backends.base import Settings, is_emulated
 from rooflab.backends.dry_run import compile_only
 from rooflab.checks.rules import ABOUT_SPEED, Finding
@@ -45,6 +49,7 @@ __all__ = ["EVERY_TARGET", "Experiment", "gl", "gluon", "libdevice", "tl", "trit
 
 EVERY_TARGET = (*AMD_TARGETS, "sm_90")
 Variants = Mapping[str, Callable[..., Any]]
+RowsOf = Callable[[Callable[..., Any], Gpu], list[Row]]
 
 _COMPILED = {
     "gpu": "GPU", "variant": "variant", "matrix_instruction": "matrix instruction", "instructions": "instructions",
@@ -113,6 +118,22 @@ def _with_twins(rows: list[Row]) -> list[Row]:
     return rows
 
 
+def _once_for_each_error(rows_of: RowsOf) -> RowsOf:
+    """clang's output is shown for the first variant that has an error, and not again for the others that share it."""
+    seen: set[str] = set()
+
+    def quieter(variant: Callable[..., Any], gpu: Gpu) -> list[Row]:
+        with contextlib.redirect_stderr(io.StringIO()) as printed:
+            rows = rows_of(variant, gpu)
+        errors = {row["error"] for row in rows if row.get("error")}
+        if not errors or errors - seen:
+            print(printed.getvalue(), end="", file=sys.stderr)
+        seen.update(errors)
+        return rows
+
+    return quieter
+
+
 def race(contest: Contest, variants: Mapping[str, Any]) -> list[Row]:
     """A row for each variant, with its verdict against the first. Of a list, the fastest that is right counts."""
     lists = {name: each if isinstance(each, list) else [each] for name, each in variants.items()}
@@ -141,6 +162,7 @@ class Experiment:
         """With `hip`, the variants compile HIP kernels. Where that cannot be done, the methods give the stored rows."""
         self.chapter = chapter
         self.live = chapter.compiling
+        self._is_hip = hip
         self._compile: Callable[..., list[Launch]] = _inspected if hip else compile_only
         self._dry_run: Callable[..., list[Launch]] = _inspected if hip else compile_launches
         if hip and self.live:
@@ -209,7 +231,8 @@ class Experiment:
         def rows_of(variant: Callable[..., Any], gpu: Gpu) -> list[Row]:
             [run] = runs.run_here(lambda: runs.Job(variant), [gpu], Settings(emulate=True))
             failed = (f"line {each.line}: {each.message}" for each in _errors(run.launches))
-            error = next(failed, run.stops[0]) if run.stops else None
+            idle = (str(each) for each in idle_kernels(run.launches) if each.status == "unchecked")
+            error = next(failed, run.stops[0]) if run.stops else next(idle, None)
             conflicts = sum((launch.counters or {}).get("lds_conflict_cycles", 0) for launch in run.launches)
             row = {"evidence": "emulated", "gpu": gpu.id, "arch": gpu.arch, **_compiler(run.launches), "error": error}
             row |= _findings(run.launches) | {"lds_conflict_cycles": None if error else conflicts}
@@ -250,11 +273,12 @@ class Experiment:
         table: str,
         variants: Variants | Callable[[Gpu], Variants],
         gpus: Iterable[Gpu],
-        rows_of: Callable[[Callable[..., Any], Gpu], list[Row]],
+        rows_of: RowsOf,
         key: Sequence[str],
         columns: Mapping[str, str] | None,
     ) -> list[Row]:
         rows: list[Row] = []
+        rows_of = _once_for_each_error(rows_of) if self._is_hip else rows_of
         for gpu in gpus:
             if not self.live:
                 stored = [row for row in self.chapter.stored(table) if row.get("arch") == gpu.arch]

@@ -31,7 +31,7 @@ This is your own copy of the book, and it needs no GPU. Open a chapter, and choo
 its Triton or HIP code, or `gpu` in its first code cell, and run all the cells again.
 
 - If the last cells have no output, scroll up: the run stopped at an error.
-- In a finding, `cell:6` means line 6 of the cell that has the quoted code.
+- In a finding, `cell:6` means line 6 of the cell that has the quoted code, and `text:6` line 6 of a HIP source string.
 - To get a file's original back, delete it and run `rooflab lab` again.
 - `examples/` holds the kernels that the manual's commands name. `src/` holds copies to read: edits there do nothing.
 """
