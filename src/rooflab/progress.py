@@ -12,7 +12,8 @@ _LONGEST_SILENCE_S = 30.0
 
 
 def _in_notebook() -> bool:
-    return type(sys.stderr).__module__.startswith("ipykernel")
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 def progress(message: str) -> None:

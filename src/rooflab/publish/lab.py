@@ -30,6 +30,7 @@ _WELCOME = """# rooflab
 This is your own copy of the book, and it needs no GPU. Open a chapter, and choose **Run > Run All Cells**. Then edit
 its Triton or HIP code, or `gpu` in its first code cell, and run all the cells again.
 
+- A chapter's first run compiles its kernels, which may take a minute or two.
 - If the last cells have no output, scroll up: the run stopped at an error.
 - In a finding, `cell:6` means line 6 of the cell that has the quoted code, and `text:6` line 6 of a HIP source string.
 - To get a file's original back, delete it and run `rooflab lab` again.
