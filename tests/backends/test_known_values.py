@@ -223,22 +223,35 @@ def test_a_placeholder_is_followed_to_a_launch(inspect, branch, launches):
     assert report.outcome == ("incomplete" if launches else "passed"), report
 
 
-@pytest.mark.parametrize("is_compiled_in", [True, False])
-def test_a_placeholder_may_be_a_kernels_argument_but_not_its_constant(inspect, is_compiled_in):
-    def scaled(x):
-        return x / x.abs().max().item()
+def scaled(x):
+    return x / x.abs().max().item()
 
-    def as_a_constant(x):
-        fill_if[(1,)](x, x.max().item() > 1)
 
-    def as_data(x):
-        y = scaled(x)
-        if y is not None and y.dim() == 2:
-            refill(y)
-        fill_if[(1,)](y, len(y) > 1)
+def as_a_constant(x):
+    fill_if[(1,)](x, x.max().item() > 1)
 
-    report = inspect(as_a_constant if is_compiled_in else as_data, torch.empty(256, device="meta"))
-    assert report.outcome == ("incomplete" if is_compiled_in else "passed"), report
+
+def choosing_a_constant(x):
+    count = 0
+    if x.max() > 1:
+        count = len(x) // 2
+    fill_if[(1,)](x, IS_WANTED=count)
+
+
+def as_data(x):
+    y = scaled(x)
+    if y is not None and y.dim() == 2:
+        refill(y)
+    if y.isnan().any():
+        return
+    is_wanted = True
+    fill_if[(1,)](y, is_wanted and len(y) > 1)
+
+
+@pytest.mark.parametrize("use", [as_a_constant, choosing_a_constant, as_data])
+def test_a_placeholder_may_go_into_a_kernels_data_but_not_its_constants(inspect, use):
+    report = inspect(use, torch.empty(256, device="meta"))
+    assert report.outcome == ("passed" if use is as_data else "incomplete"), report
 
 
 @triton.jit

@@ -75,9 +75,21 @@ class _Flow:
         count = -1
         while count < len(self.holders):
             count, self.sides = len(self.holders), list(self._sides())
-            chosen = {each for side in self.sides for statement in side for each in ast.walk(statement)}
+            forks = [each for each in self._nodes if self._goes_on_either_way(each)]
+            chosen = {each for fork in forks for each in ast.walk(fork)}
             for node in self._nodes:
                 self._follow(node, node in chosen)
+        # A literal that one side returns is a flag or a size.
+        returns = (each for side in self.sides for statement in side for each in ast.walk(statement))
+        values = (each.value for each in returns if isinstance(each, ast.Return))
+        self.returns |= any(isinstance(each, ast.Constant) and each.value is not None for each in values)
+
+    def _goes_on_either_way(self, node: ast.AST) -> bool:
+        """Whether it is a branch on the value, whose assignments the code after it meets or not."""
+        if not isinstance(node, ast.If | ast.While):
+            return isinstance(node, ast.Match) and self.depends(node.subject)
+        ends = node.body[-1:] + node.orelse[-1:]
+        return self.depends(node.test) and not any(fails(each) or isinstance(each, ast.Return) for each in ends)
 
     def depends(self, node: ast.AST | None) -> bool:
         if node is None or node in self._reading:
@@ -93,20 +105,15 @@ class _Flow:
 
     def _follow(self, node: Any, is_chosen: bool) -> None:
         targets: list[Any] = []
-        if isinstance(node, _ASSIGNING) and (self.depends(node.value) or (is_chosen and self._is_choice(node))):
+        if isinstance(node, _ASSIGNING) and (is_chosen or self.depends(node.value)):
             targets = getattr(node, "targets", None) or [vars(node)["target"]]
         elif isinstance(node, ast.For | ast.comprehension) and self.depends(node.iter):
             targets = [node.target]
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _STORING:
             targets = [node.func.value] * any(map(self.depends, node.args))
         elif isinstance(node, ast.Return | ast.Yield):
-            self.returns |= self.depends(node.value) or (is_chosen and self._is_choice(node))
+            self.returns |= self.depends(node.value)
         self.holders.update(name for each in targets for name in _holder(each))
-
-    @staticmethod
-    def _is_choice(node: Any) -> bool:
-        """Whether it assigns or returns a literal, such as a flag or a block size."""
-        return isinstance(node.value, ast.Constant) and node.value.value is not None
 
     def _sides(self) -> Iterator[list[ast.stmt]]:
         for block in (each for node in self._nodes for _, each in ast.iter_fields(node) if isinstance(each, list)):
