@@ -96,3 +96,10 @@ def test_the_manual_covers_every_command_export_and_page():
 def test_the_python_examples_give_what_they_show():
     outcome = doctest.testfile(str(MANUAL / "index.md"), module_relative=False, encoding="utf-8")
     assert outcome.attempted > 0 == outcome.failed
+
+
+def test_the_finding_in_inspects_example_quotes_the_line_that_it_numbers():
+    text = prose("book/manual/inspect.md")
+    script = FENCED.search(text, text.index("## An example"))[0].splitlines()
+    number, quoted = re.search(r"linear\.py:(\d+): .*\n +\| (.*)", text).groups()
+    assert script[int(number)].strip() == quoted

@@ -22,7 +22,7 @@
       const wordy = each.text.replace(/[\d\s]/g, "").length / each.text.length;  // A row of figures explains little.
       const weight = (0.6 + 0.5 * wordy) / (0.9 + 0.1 * each.inText.size / usual);
       each.score = asked.reduce((sum, term, i) => sum + rarity[i] *
-        Math.max(weight * each.inText.has(term), 1.2 * each.inHeading.has(term), 2 * each.inTitle.has(term)), 0);
+        Math.max(weight * each.inText.has(term), 1.3 * each.inHeading.has(term), 2 * each.inTitle.has(term)), 0);
     }
     const hits = [], page = (hit) => hit.url.split("#")[0];
     for (const each of passages.filter((each) => each.score > 0).sort((a, b) => b.score - a.score)) {

@@ -148,6 +148,8 @@ def test_search_finds_a_triton_knob(page, root):
         ),
         ("RuntimeError: HIP error: invalid device function", "knowledge/porting.html", "invalid device function"),
         ("Unable to open /dev/kfd read-write: Permission denied", "knowledge/porting.html", "/dev/kfd"),
+        ("Llama-3-8B decode ceiling H100", "notebooks/llm_ceilings.html", "llama-3-8b"),
+        ("dry run", "manual/inspect.html", None),
         ("RX 9070 XT", "gpus/rx9070xt.html", None),
     ],
 )

@@ -14,6 +14,7 @@ from sphinx.util import logging
 _PASSAGES = (nodes.row, nodes.paragraph, nodes.literal_block, nodes.raw)
 # In raw HTML: the link that downloads a chapter, folded rows, and tags.
 _NO_TEXT = re.compile(r'<p class="rooflab-download">.*?</p>|<details>.*?</details>|<[^>]*>', re.DOTALL)
+_ADDRESS = re.compile(r"(https?://)?[\w.-]+\.[a-z]+/")
 _TABLE = re.compile(r"<table\b.*?</table>", re.DOTALL)
 _PLAIN_CELL = re.compile(r"(<td\b[^>]*>(?:<p>)?)([^<]+)")
 _SHORT_CELL, _LONG_WORD, _MANY_COLUMNS = 10, 16, 5
@@ -35,15 +36,17 @@ def _formula(translator: Any, node: nodes.Element) -> None:
     raise nodes.SkipNode
 
 
-def _is_folded(code: nodes.Element) -> bool:
-    """Such code only arranges a table or a plot, and answers no question."""
-    return any("tag_hide-input" in each["classes"] for each in (code.parent, code.parent.parent))
+def _is_folded(node: nodes.Element) -> bool:
+    """Code that only arranges a table or a plot, and a GPU's raw measurements, answer no question."""
+    if "cell_input" in node["classes"]:
+        return any("tag_hide-input" in each["classes"] for each in (node.parent, node.parent.parent))
+    return "sd-dropdown" in node["classes"]
 
 
 def _passages(parent: nodes.Element) -> Iterator[nodes.Element]:
     """The rows, paragraphs, listings and outputs of a section, without those of its subsections."""
     for child in parent.children:
-        if isinstance(child, nodes.Element) and ("cell_input" in child["classes"] and _is_folded(child)):
+        if isinstance(child, nodes.Element) and _is_folded(child):
             continue
         if isinstance(child, _PASSAGES):
             yield child
@@ -60,7 +63,7 @@ def _index_page(app: Any, doctree: nodes.document, name: str) -> None:
             text = node.astext()
             if isinstance(node, nodes.raw):
                 node, text = node.parent, html.unescape(_NO_TEXT.sub(" ", text))
-            if re.sub(r"https?://\S+", "", text).strip():
+            if not all(_ADDRESS.match(word) for word in text.split()):
                 node["ids"] = node["ids"] or [f"passage-{len(entries)}"]
                 entries.append([f"{name}.html#{node['ids'][0]}", title, section[0].astext(), " ".join(text.split())])
     place = Path(app.doctreedir, f"{name}.passages")
