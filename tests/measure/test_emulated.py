@@ -160,17 +160,29 @@ def test_an_output_that_is_left_unwritten_only_at_full_size_fails(here, candidat
     assert report.passed if by_torch else "write only 50% of the output" in report.stages[1]["detail"], report
 
 
-def test_a_kernel_that_only_the_full_size_launches_is_incomplete(here, candidate, monkeypatch):
+@pytest.mark.parametrize("factor", [2, 3])
+def test_a_variant_that_only_the_full_size_launches_is_emulated_there(here, candidate, monkeypatch, factor):
     monkeypatch.setattr("rooflab.measure.runner.MOST_EMULATED_ELEMENTS", 2**14)
+    text = sized(small=1000, large=2**16).replace("BLOCK=256", "BLOCK=512 if len(x) > 2**15 else 256")
+    report = rooflab.verify(candidate(text.replace("2 * tl.load", f"({factor} if BLOCK == 512 else 2) * tl.load")))
+    if factor == 2:
+        assert report.passed and "no smaller case launches double with BLOCK=512" in repr(report)
+    else:
+        assert report.outcome == "failed" and report.stages[1]["detail"].startswith("N=65536 in"), report
+
+
+def test_a_kernel_that_only_too_large_a_size_launches_is_incomplete(here, candidate, monkeypatch):
+    monkeypatch.setattr("rooflab.measure.runner.MOST_EMULATED_ELEMENTS", 2**14)
+    monkeypatch.setattr("rooflab.measure.full_size._MOST_BYTES", 2**16)
     text = sized("if len(x) > 2**15: other[(1,)](x.clone())", small=1000, large=2**16)
     report = rooflab.verify(candidate(text + "@triton.jit\ndef other(x):\n    tl.store(x, 0.0)\n"))
-    assert report.outcome == "incomplete" and "other is launched, but by no case" in report.stages[1]["detail"]
+    assert report.outcome == "incomplete" and "launches other, which no emulated case" in report.stages[1]["detail"]
 
 
 def test_a_launcher_that_refuses_the_full_size_is_incomplete(here, candidate, monkeypatch):
     monkeypatch.setattr("rooflab.measure.runner.MOST_EMULATED_ELEMENTS", 2**14)
-    report = rooflab.verify(candidate(sized("assert len(x) <= 2**15", small=1000, large=2**16)))
-    assert report.outcome == "incomplete" and "the launcher refuses this size" in report.stages[1]["detail"], report
+    report = rooflab.verify(candidate(sized("if len(x) > 2**15: raise RuntimeError", small=1000, large=2**16)))
+    assert report.outcome == "incomplete" and "the launcher raises at this size" in report.stages[1]["detail"], report
 
 
 def test_a_loop_that_is_endless_only_at_full_size_is_incomplete(here, candidate, monkeypatch):

@@ -16,6 +16,7 @@ from rooflab.hardware import Gpu
 from rooflab.kernels.workload import Shape, Workload
 from rooflab.measure.candidate import Subject
 from rooflab.measure.cases import Case
+from rooflab.measure.full_size import takes_too_long
 from rooflab.measure.own_operation import against_first
 from rooflab.measure.runner import running_on
 from rooflab.measure.stages import Stage, check_once, gather, results_of, stages_of
@@ -28,8 +29,6 @@ from rooflab.store.row import Row
 from rooflab.store.trials import Entry, TrialLog
 
 VALUES = "values at full size"
-# Either takes about a minute to emulate and to compare with a reference.
-_MOST_INSTRUCTIONS, _MOST_BYTES = 1e8, 2**30
 
 
 class Asked(NamedTuple):
@@ -142,21 +141,16 @@ def check_candidate(asked: Asked, subject: Subject, log: TrialLog) -> tuple[list
 
 
 def _candidates_values(subject: Subject, original: Subject | None, case: Case, gpu: Gpu) -> Iterator[Stage]:
-    with running_on(gpu, most_elements=None) as runner:
+    with running_on(gpu, any_size=True) as runner:
         yield check_once(VALUES, _with_reference(subject.load(), original), case, runner)
-
-
-def _is_too_large(dry: Inspection) -> bool:
-    instructions = sum(sum(launch.counters["instructions"].values()) * calls for launch, calls in made_by(dry))
-    tensors = {each.number: each.nbytes for census in dry.censuses for each in census.touched}
-    return instructions > _MOST_INSTRUCTIONS or sum(tensors.values()) > _MOST_BYTES
 
 
 def values_at_full_size(
     asked: Asked, subject: Subject | None, log: TrialLog, settings: Row, checked: Checked, dry: Inspection
 ) -> Stage:
     """Emulates the timed size too, if its `dry` run shows that to be quick. `subject` is None for a script."""
-    if _is_too_large(dry):
+    tensors = {each.number: each.nbytes for census in dry.censuses for each in census.touched}
+    if takes_too_long(made_by(dry), sum(tensors.values())):
         return Stage(VALUES, "skipped", "it would take too long to emulate")
     progress("emulating it at full size")
     if subject is None:

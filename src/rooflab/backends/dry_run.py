@@ -348,7 +348,7 @@ class DryRun(Backend):
     def settle(self, error: BaseException | None = None, results: object = None, arguments: object = None) -> None:
         with self.lock:
             self._guessed = None
-            super().settle(error)
+            super().settle(error, results)
 
 
 def _after_a_guess(launch: Launch, where: str) -> Launch:

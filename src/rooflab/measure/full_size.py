@@ -1,22 +1,34 @@
 """What a dry run can tell of a size that is too large to emulate."""
 
 import weakref
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch.overrides import TorchFunctionMode
 
-from rooflab.backends import account
+from rooflab.backends import account, dry
+from rooflab.errors import machine_error
 from rooflab.frontends.torch.poison import EMPTY
 from rooflab.frontends.torch.sides import storage_of
+from rooflab.hardware import Gpu
+from rooflab.kernels.workload import Shape, Workload, size_label
 from rooflab.launch import Launch
-from rooflab.measure.own_operation import outputs_of
+from rooflab.measure.cases import plan
+from rooflab.measure.own_operation import outputs_of, tensors_of
+from rooflab.process import step
+from rooflab.user_code import explain
 from rooflab.verdict import Entry
 
 _ALL_OF_IT = 0.95  # A dry run's counts are scaled up from a sample, and may be 3% off.
+# Either takes about a minute to emulate and to compare with a reference.
+_MOST_INSTRUCTIONS, _MOST_BYTES = 1e8, 2**30
+
+Configurations = Mapping[tuple[str, str], Sequence[Mapping[str, Any]]]
+"""Those that were emulated, by the kernel's name and file."""
 
 
-class EmptyTensors(TorchFunctionMode):
+class _EmptyTensors(TorchFunctionMode):
     """Remembers the tensors that were made with no values."""
 
     def __init__(self) -> None:
@@ -48,15 +60,69 @@ def _bytes_written(launches: Sequence[Launch]) -> int | None:
     return sum(map(min, calls.values())) if calls else None
 
 
-def faults(launches: Sequence[Launch], to_write: int, emulated: Collection[tuple[str, str]]) -> Iterator[Entry]:
-    """Of one call's launches, failures first. `emulated` has the name and file of each kernel that was checked."""
+def takes_too_long(launches: Iterable[tuple[Launch, int]], nbytes: float) -> bool:
+    """To emulate these launches, each with its calls, on tensors of that many bytes."""
+    counts = (sum(launch.counters["instructions"].values()) * calls for launch, calls in launches if launch.counters)
+    return sum(counts) > _MOST_INSTRUCTIONS or nbytes > _MOST_BYTES
+
+
+def unseen_variant(launches: Sequence[Launch], emulated: Configurations, lengths: Collection[int]) -> str | None:
+    """Names the first launch whose configuration no emulated one has. A constant that is one of the `lengths` or
+    strides of the inputs is left out: it is a size, and no choice among variants.
+    """
+    for launch in (each for each in launches if each.counters):
+        chosen = {name: each for name, each in launch.config.items() if type(each) is not int or each not in lengths}
+        seen = emulated.get((launch.kernel, launch.file), ())
+        new = [[f"{name}={value}" for name, value in chosen.items() if each.get(name) != value] for each in seen]
+        if all(new):
+            nearest: list[str] = min(new, key=len, default=[])
+            return launch.kernel + " with " * bool(nearest) + " ".join(nearest)
+    return None
+
+
+def _faults(launches: Sequence[Launch], to_write: int) -> Iterator[Entry]:
+    """Of one call's launches, failures first."""
     errors = (each for launch in launches for each in launch.errors if each.rule != "unsupported-instruction")
     yield from map(account.failure, errors)
     if (written := _bytes_written(launches)) is not None and written < _ALL_OF_IT * to_write:
         yield Entry("result", "failed", f"the kernels write only {written / to_write:.0%} of the output's bytes")
-    for launch in launches:
-        if entry := account.unfinished(launch):
-            yield entry
-        if (launch.kernel, launch.file) not in emulated and not account.is_empty(launch):
-            what = f"{launch.kernel} is launched, but by no case that was emulated, so its values were not checked"
-            yield Entry("launch", "unchecked", what, "let a smaller size reach that kernel, or verify on the card")
+    yield from filter(None, map(account.unfinished, launches))
+
+
+class DrySize(NamedTuple):
+    """`entries` are what its dry run found. `lengths` has the inputs' lengths, strides and counts of elements."""
+
+    label: str
+    shape: Shape
+    launches: list[Launch]
+    entries: list[Entry]
+    lengths: set[int]
+    nbytes: int
+
+
+def dry_sizes(load: Callable[[], Workload], dtype: str | None, gpu: Gpu, passed: set[str]) -> Iterator[DrySize]:
+    """For each named size that has not `passed` in full."""
+    launches: list[Launch] = []
+    with dry(gpu, launches.append) as backend, torch.no_grad():
+        workload = load()
+        sizes = {size_label(shape): shape for shape in workload.sizes.values()}
+        for label, shape in sizes.items():
+            if label in passed:
+                continue
+            step(f"a dry run of {(label := label or 'make_inputs()')}")
+            launches.clear()
+            to_write, tensors, stops = 0, [], []
+            try:
+                inputs = workload.inputs(shape, plan(workload, dtype, True)[0][0].dtype, "meta")
+                tensors = list(tensors_of(inputs).values())
+                with _EmptyTensors() as made:
+                    output = workload.launcher(**inputs)
+                to_write = made.bytes_to_write(output)
+            except Exception as error:  # It may refuse the size, or need real values.
+                if fault := machine_error(error):
+                    raise fault from None
+                backend.settle(error)
+                stops.append(Entry("script", "unchecked", f"the launcher raises at this size: {explain(error)}"))
+            lengths = {length for each in tensors for length in (*each.shape, *each.stride(), each.numel())}
+            entries = [*_faults(launches, to_write), *stops]
+            yield DrySize(label, shape, list(launches), entries, lengths, 2 * sum(each.nbytes for each in tensors))

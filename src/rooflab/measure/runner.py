@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -67,16 +67,17 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Runner:
     """`where` is the device for tensors. `backend` is the emulator's, and `events` what it has lately said.
 
-    `kernels` has the name and file of each kernel that was emulated before the last account, and `code` names what
-    ran of them.
+    `kernels` has, by name and file, the configurations of each kernel that were emulated before the last account.
+    `code` names what ran of them, and `sizes` has the labels of the sizes that passed.
     """
 
     where: torch.device
     emulated: bool = False
     backend: Emulation | None = None
     events: list[Event] = field(default_factory=list)
-    kernels: set[tuple[str, str]] = field(default_factory=set)
+    kernels: dict[tuple[str, str], list[dict[str, Any]]] = field(default_factory=dict)
     code: set[str] = field(default_factory=set)
+    sizes: set[str] = field(default_factory=set)
 
     def account(self, error: BaseException | None = None) -> list[Entry]:
         """The emulator's entries since this was last called. `error` is what ended that work, if anything did."""
@@ -87,7 +88,8 @@ class Runner:
         for event in self.events:
             run.add(event)
         self.events.clear()
-        self.kernels.update((launch.kernel, launch.file) for launch in run.launches if launch.counters)
+        for launch in (each for each in run.launches if each.counters):
+            self.kernels.setdefault((launch.kernel, launch.file), []).append(launch.config)
         self.code.update(code_run(run.launches))
         entries = [entry for launch in run.launches for entry in launch_entries(launch)]
         errors = (each for launch in run.launches for each in launch.errors if each.rule != "unsupported-instruction")
@@ -120,7 +122,7 @@ def _real(device: Device) -> Iterator[Runner]:
 
 
 @contextlib.contextmanager
-def _emulating(gpu: Gpu, most_elements: int | None) -> Iterator[Runner]:
+def _emulating(gpu: Gpu, any_size: bool = False) -> Iterator[Runner]:
     events: list[Event] = []
 
     def tell(event: Event) -> None:
@@ -129,12 +131,12 @@ def _emulating(gpu: Gpu, most_elements: int | None) -> Iterator[Runner]:
         events.append(event)
 
     with emulated(gpu, tell, tell=tell) as backend:
-        cast(RealTensors, backend.tensors).most_elements = most_elements
+        cast(RealTensors, backend.tensors).most_elements = None if any_size else MOST_EMULATED_ELEMENTS
         yield Runner(torch.device("cuda", 0), True, backend, events)
 
 
 @contextlib.contextmanager
-def running_on(card: Card, most_elements: int | None = MOST_EMULATED_ELEMENTS) -> Iterator[Runner]:
-    """Within, launches go to `card`, and no gradients are kept. `most_elements` limits an emulated tensor."""
-    with _real(card) if isinstance(card, Device) else _emulating(card, most_elements) as runner, torch.no_grad():
+def running_on(card: Card, any_size: bool = False) -> Iterator[Runner]:
+    """Within, launches go to `card`, and no gradients are kept. `any_size` lifts the limit on emulated tensors."""
+    with _real(card) if isinstance(card, Device) else _emulating(card, any_size) as runner, torch.no_grad():
         yield runner

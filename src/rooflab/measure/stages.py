@@ -1,6 +1,5 @@
 """The five stages of verification."""
 
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,23 +7,21 @@ from typing import Any
 
 import torch
 
-from rooflab.backends import NotEmulated, dry
+from rooflab.backends import NotEmulated
 from rooflab.errors import machine_error
-from rooflab.frontends.stand_in import Placeholder
 from rooflab.frontends.torch.values import TooLarge
-from rooflab.hardware import Device, Gpu
+from rooflab.hardware import Device
 from rooflab.kernels.workload import Workload, size_label
-from rooflab.launch import Launch
 from rooflab.measure.calls import call, differing, judge
 from rooflab.measure.candidate import Broken, Subject
 from rooflab.measure.cases import Case, NoFiniteAnswer, cut_down, draw, plan
 from rooflab.measure.check import Check, Wrong
-from rooflab.measure.full_size import EmptyTensors, faults
+from rooflab.measure.full_size import dry_sizes, takes_too_long, unseen_variant
 from rooflab.measure.own_operation import OwnOperation, is_unchecked, outputs_of, tensors_of
 from rooflab.measure.runner import Card, Launching, Runner, is_out_of_memory, running_on
 from rooflab.process import NO_GPU, Died, Job, in_child, step
 from rooflab.progress import progress
-from rooflab.user_code import explain, is_users
+from rooflab.user_code import explain
 from rooflab.verdict import Entry
 
 STAGES = ("smoke", "shape sweep", "numerical stability", "determinism", "edge cases")
@@ -171,6 +168,7 @@ def _stage(
         result = _attempt(attempt, workload, case := waiting.popleft(), runner)
         if isinstance(result, Check):
             checks.append(result)
+            runner.sizes.add(size_label(case.shape))
         elif result[0] == "failed":
             return Stage(name, "failed", f"{case}: {result[1]}")
         elif result[0] == "refused" and case.layout and not (case.only or case.gradients):
@@ -246,8 +244,6 @@ def stages_of(
         for stage in run_stages(workload, dtype, runner):
             stages.append(stage)
             yield stage
-    if code is not None:
-        code.update(runner.code)
     yield from notes
     if isinstance(workload, OwnOperation) and (allowed := workload.tolerance) != type(allowed)():
         yield f"The file's TOLERANCE adds rtol={allowed.rtol:g} and atol={allowed.atol:g}."
@@ -257,50 +253,53 @@ def stages_of(
         yield "Emulated: Triton's machine code for the card ran on the CPU under the sanitizer."
         if subject.source:
             load = subject.load if notes else lambda: loaded
-            yield from _at_full_size(load, dtype, runner.backend.gpu, stages[1], runner.kernels)
+            yield from _at_full_size(load, adapt, dtype, stages[1], runner)
     elif "triton.jit" in (subject.source or ""):
         yield replace(stages[0], status="not run", detail="the file has a Triton kernel, and no case launched one")
     else:
         yield "No Triton kernel was launched: torch's operators ran on the CPU, and no machine code for the card did."
+    if code is not None:
+        code.update(runner.code)
 
 
 def _at_full_size(
-    load: Callable[[], Workload], dtype: str | None, gpu: Gpu, sweep: Stage, emulated: set[tuple[str, str]]
+    load: Callable[[], Workload], adapt: Callable[[Workload], Workload], dtype: str | None, sweep: Stage, runner: Runner
 ) -> Iterator[Stage | str]:
-    """The named sizes may take other branches of the launcher, and their offsets may wrap. A dry run finds that."""
-    launches: list[Launch] = []
-    unchecked, events = None, list[object]()
-    with dry(gpu, launches.append, events.append) as backend, torch.no_grad():
-        workload = load()
-        for label, shape in {size_label(shape) or "make_inputs()": shape for shape in workload.sizes.values()}.items():
-            step(f"a dry run of {label}")
-            launches.clear()
-            to_write = 0
-            try:
-                inputs = workload.inputs(shape, plan(workload, dtype, True)[0][0].dtype, "meta")
-                with EmptyTensors() as made:
-                    output = workload.launcher(**inputs)
-                to_write = made.bytes_to_write(output)
-            except Exception as error:  # It may need real values.
-                if fault := machine_error(error):
-                    raise fault from None
-                backend.settle(error)
-                guessed = any(isinstance(each, Placeholder) for each in events)
-                if (
-                    is_users([*traceback.walk_tb(error.__traceback__)][-1][0])
-                    and not guessed
-                    and isinstance(error, AssertionError | ValueError)
-                ):
-                    detail = f"{label}, in a dry run: the launcher refuses this size: {explain(error)}"
-                    unchecked = unchecked or replace(sweep, status="not run", detail=detail)
-                else:
-                    yield f"There is no dry run of {label}: {explain(error)}"
-            for entry in faults(launches, to_write, emulated):
-                if entry.status == "failed":
-                    yield replace(sweep, status="failed", detail=f"{label}, in a dry run: {entry}")
-                    return
-                unchecked = unchecked or replace(sweep, status="not run", detail=f"{label}, in a dry run: {entry}")
-    yield unchecked or "The named sizes had a dry run in full, which checks addresses and no values."
+    """The named sizes may take other branches of the launcher, and their offsets may wrap. A dry run finds that.
+
+    The smallest size that reaches a variant of a kernel which no case has reached is then emulated in full.
+    """
+    assert runner.backend
+    gpu, unchecked = runner.backend.gpu, None
+    sizes = sorted(dry_sizes(load, dtype, gpu, runner.sizes), key=lambda each: each.nbytes)
+    for label, entry in ((each.label, entry) for each in sizes for entry in each.entries):
+        status = "failed" if entry.status == "failed" else "not run"
+        stage = replace(sweep, status=status, detail=f"{label}, in a dry run: {entry}")
+        if status == "failed":
+            yield stage
+            return
+        unchecked = unchecked or stage
+    for size in sizes:
+        if size.entries or not (variant := unseen_variant(size.launches, runner.kernels, size.lengths)):
+            continue
+        if takes_too_long(((each, each.calls) for each in size.launches), size.nbytes):
+            what = f"{size.label} launches {variant}, which no emulated case does, and is too large to emulate"
+            remedy = "let a smaller size reach that variant, or verify on the card"
+            unchecked = unchecked or replace(sweep, status="not run", detail=f"{what}; {remedy}")
+            continue
+        progress(f"emulating {size.label} in full, since no smaller case launches {variant}")
+        with running_on(gpu, any_size=True) as whole:
+            workload = adapt(load())
+            case = Case(size.shape, plan(workload, dtype, True)[0][0].dtype)
+            stage = check_once(sweep.name, workload, case, replace(whole, kernels=runner.kernels, code=runner.code))
+        if stage.status == "failed":
+            yield stage
+            return
+        if stage.status != "passed":
+            unchecked = unchecked or replace(stage, status="not run")
+        yield f"{size.label} was emulated in full, since no smaller case launches {variant}."
+    if unchecked or sizes:
+        yield unchecked or "The sizes that were cut down had a dry run in full, which checks no values."
 
 
 def results_of(job: Job, subject: Subject, card: Card, timeout_s: float) -> Iterator[Any]:
