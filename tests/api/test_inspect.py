@@ -125,7 +125,9 @@ def test_ligers_ops_compile_forward_and_backward():
     script = os.path.join(os.path.dirname(__file__), os.pardir, "backends", "liger_ops.py")
     report = rooflab.inspect(script, "rms_norm", "swiglu", "cross_entropy", gpu="mi300x")
     kernels = {launch["kernel"] for launch in report.launches}
-    assert report.ok and report.stopped is None
+    # Its backward pass compares the gradient with 1 on the host, and launches a kernel only if they differ.
+    [doubt] = [each["text"] for each in report.account if each["status"] in ("failed", "unchecked")]
+    assert "cross_entropy.py" in doubt and "decided whether a kernel is launched" in doubt and report.stopped is None
     assert {"_rms_norm_forward_kernel", "_rms_norm_backward_kernel", "liger_cross_entropy_kernel"} <= kernels
 
 
