@@ -8,6 +8,7 @@ import torch
 from rooflab import RooflabError, ops
 from rooflab.backends import emulated
 from rooflab.hardware import AMD_TARGETS
+from rooflab.hardware.target import current_target
 from rooflab.kernels import KERNELS, find_workload
 from rooflab.kernels.tile_choice import tile_config
 from rooflab.measure.check import check
@@ -80,6 +81,18 @@ def test_every_alignment_of_a_peeled_row(name, block):
     for columns in (7, 15, *range(41, 49)):
         config = {"ROWS": 2, "BLOCK": block, "num_warps": 1}
         assert_right(name, draw(name, {rows: 11, width: columns}, "fp32"), config=config)
+
+
+@pytest.mark.parametrize("name", ["layernorm", "rmsnorm"])
+@pytest.mark.parametrize("blocks", [{"BLOCK": 256}, {"BLOCK": 32}, {"BLOCK": 32, "PARTS": 4}])
+@pytest.mark.parametrize("widths", [(131,), pytest.param((3, 15, 42, 44, 48), marks=pytest.mark.wide)])
+def test_peeled_norms_at_every_alignment(name, blocks, widths):
+    """Of rows of an odd width, any eight start at each of the alignments. The weights have another dtype."""
+    rows, width = find_workload(name).sizes["large"]
+    for columns in widths:
+        size = {rows: 11, width: columns}
+        inputs = draw(name, size, "fp32") | {"x": draw(name, size)["x"]}
+        assert_right(name, inputs, config={"ROWS": 2, "PEEL": True, "num_warps": 1} | blocks)
 
 
 @pytest.mark.parametrize("name", ROW_WISE)
@@ -162,10 +175,38 @@ def test_cross_entropy_ignores_padding_and_poisons_a_bad_target(monkeypatch):
     assert ops.cross_entropy(inputs["logits"][:2], torch.tensor([0, 8], device="cuda")).isnan()
 
 
+@pytest.mark.wide
+def test_cross_entropy_of_more_rows_than_one_program_averages():
+    inputs = draw("cross_entropy", "B=9001,V=9")
+    inputs["targets"][:3000] = -100
+    assert_right("cross_entropy", inputs)
+
+
 def test_mlp_weights_in_either_order_or_shared():
     inputs = draw("fused_mlp", "B=8,D=64,F=64")
     assert_right("fused_mlp", inputs | {"w_gate": inputs["w_up"], "w_up": inputs["w_gate"]})
     assert_right("fused_mlp", inputs | {"w_up": inputs["w_gate"]})
+
+
+@pytest.mark.parametrize("skip", [0, 1])
+def test_mlp_with_both_weights_in_one_tile(skip):
+    """That tile is loaded as if aligned, so a weight that is not must take the other path."""
+    inputs = draw("fused_mlp", "B=20,D=48,F=70")
+    up = inputs["w_up"].flatten()
+    inputs["w_up"] = torch.cat([up[:skip], up])[skip:].view(70, 48)
+    assert_right("fused_mlp", inputs, config=tile_config(32, 32, 32, 1, 1, ONE_DOT=True))
+
+
+def test_mlp_with_other_tiles_for_the_last_round(launches):
+    across = current_target().multiprocessors // 2 + 2
+    config = tile_config(16, 16, 32, 1, 1, RETILE_LAST_ROUND=True)
+    assert_right("fused_mlp", draw("fused_mlp", f"B=20,D=32,F={16 * across - 3}"), config=config)
+    assert not launches or [launch.kernel for launch in launches].count("gate_up_kernel") == 2
+
+
+@pytest.mark.parametrize("size", ["T=20,N=37,K=288", pytest.param("T=2,N=1,K=32", marks=pytest.mark.wide)])
+def test_q8_dequantised_first(size):
+    assert_right("q8_matmul", draw("q8_matmul", size), config={"DEQUANTIZE_FIRST": True})
 
 
 @pytest.mark.parametrize(("name", "size"), [("matmul", "M=301,N=290,K=150"), ("q8_matmul", "T=301,N=290,K=160")])

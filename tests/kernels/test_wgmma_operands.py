@@ -52,6 +52,7 @@ def test_the_reader_tells_a_race_from_a_wait(pending, early):
     ("name", "size"),
     [
         ("q8_matmul", "large"),
+        ("q8_matmul", "T=200,N=4099,K=14368"),
         ("q8_matmul", "medium"),
         ("flash_attention", "large"),
         ("flash_attention", "gqa"),

@@ -15,12 +15,11 @@ from rooflab.kernels.launch import (
     power_of_two,
     require,
 )
+from rooflab.kernels.row_choice import lanes_of, search_space, summing_config
 from rooflab.kernels.rows import (
-    exponential_sum,
     join_exponentials,
+    lane_exponentials,
     row_numbers,
-    search_space,
-    summing_config,
 )
 from rooflab.kernels.workload import (
     FP32_UNIT,
@@ -39,16 +38,20 @@ IGNORED = tl.constexpr(-100)  # torch's default ignore_index.
 _MEAN_BLOCK = 8192
 
 
-@triton.jit(do_not_specialize=["M", "N"])
+@triton.jit(do_not_specialize=["M"])
 def cross_entropy_kernel(
-    x_ptr, targets_ptr, losses_ptr, M, N,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, PEEL: tl.constexpr, PARTS: tl.constexpr = 1,
+    x_ptr, targets_ptr, losses_ptr, M, N: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, PEEL: tl.constexpr, PARTS: tl.constexpr = 1,
 ):  # fmt: skip
     """Each row's loss. Where programs share a row, its loss is the logsumexp of theirs."""
     rows = row_numbers(ROWS)
+    # A model has one vocabulary, so N is compiled in. A row of a few blocks then has all its loads in flight at once.
+    UNROLL: tl.constexpr = (N + BLOCK - 1) // BLOCK if PARTS == 1 and N <= 8 * BLOCK else 1
     target = tl.load(targets_ptr + rows, mask=rows < M, other=-1)
+    peaks, totals = lane_exponentials(x_ptr, M, N, ROWS, BLOCK, PARTS, LANES, PEEL, UNROLL)
+    # This load must wait for the target, so any earlier it would hold up the loads of the row.
     chosen = tl.load(x_ptr + rows * N + target, mask=(target >= 0) & (target < N), other=float("nan"))
-    peak, total = exponential_sum(x_ptr, M, N, ROWS, BLOCK, PARTS, PEEL)
+    peak, total = join_exponentials(peaks, totals)
     # A part that holds only -inf adds nothing, whatever was chosen.
     loss = tl.where((total == 0) & (chosen > -float("inf")), -float("inf"), peak - chosen + tl.log(total))
     tl.store(losses_ptr + rows * PARTS + tl.program_id(1), loss, mask=rows < M)
@@ -69,6 +72,17 @@ def mean_loss_kernel(losses_ptr, targets_ptr, out_ptr, M, ROWS: tl.constexpr, PA
     else:
         tl.store(out_ptr + 2 * tl.program_id(0), loss)
         tl.store(out_ptr + 2 * tl.program_id(0) + 1, count)
+
+
+@triton.jit
+def mean_of_sums_kernel(sums_ptr, out_ptr, count, BLOCK: tl.constexpr):
+    """The mean, from the `count` pairs that `mean_loss_kernel` left."""
+    pairs = tl.zeros((2 * BLOCK,), tl.float32)
+    for first in range(0, 2 * count, 2 * BLOCK):
+        offsets = first + tl.arange(0, 2 * BLOCK)
+        pairs += tl.load(sums_ptr + offsets, mask=offsets < 2 * count, other=0)
+    loss, rows = tl.sum(pairs.reshape(BLOCK, 2), 0).split()
+    tl.store(out_ptr, loss / rows)
 
 
 def _output(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -92,12 +106,16 @@ def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, *, config: Config
     config = config or choose_config("cross_entropy", {"B": M, "V": N}, logits, summing_config)
     parts = config.get("PARTS", 1)
     losses = logits.new_empty(M * parts, dtype=torch.float32)
-    grid = (cdiv(M, config["ROWS"]), parts)
-    launch(cross_entropy_kernel, grid, logits, targets, losses, M, N, PEEL=N % 8 != 0, **config)
-    rows = min(max(power_of_two(M), cdiv(1024, parts)), cdiv(_MEAN_BLOCK, parts))
-    sums = out if rows >= M else losses.new_empty(cdiv(M, rows), 2)
-    launch(mean_loss_kernel, (cdiv(M, rows),), losses, targets, sums, M, rows, parts, rows >= M, num_warps=8)
-    return out if rows >= M else torch.div(*sums.sum(0), out=out)
+    grid, lanes = (cdiv(M, config["ROWS"]), parts), lanes_of(logits, config)
+    launch(cross_entropy_kernel, grid, logits, targets, losses, M, N, LANES=lanes, PEEL=N % 8 != 0, **config)
+    whole = M * parts <= _MEAN_BLOCK
+    rows = max(power_of_two(M) if whole else 1, cdiv(1024, parts))
+    sums, programs = out if whole else losses.new_empty(cdiv(M, rows), 2), cdiv(M, rows)
+    waves = 8 if rows * parts <= 2048 else 16
+    launch(mean_loss_kernel, (programs,), losses, targets, sums, M, rows, parts, whole, num_warps=waves)
+    if not whole:
+        launch(mean_of_sums_kernel, (1,), sums, out, programs, 512)
+    return out
 
 
 def _draw_inputs(s: Shape, draw: Draw) -> Inputs:

@@ -24,6 +24,7 @@ from rooflab.kernels.launch import (
     require,
 )
 from rooflab.kernels.rows import LOWEST
+from rooflab.kernels.tiles import is_aligned
 from rooflab.kernels.workload import (
     FP32_UNIT,
     Config,
@@ -153,6 +154,11 @@ def _readable(x: torch.Tensor) -> torch.Tensor:
     return x if stride_d == 1 and (x.shape[2] + 256) * stride_s < 2**31 else x.contiguous()
 
 
+def _loads_cheaply(x: torch.Tensor) -> bool:
+    """With 128-bit loads and 32-bit offsets. Triton gives AMD's buffer loads only to a storage of under 2 GiB."""
+    return is_aligned(x) and x.untyped_storage().nbytes() < 2**31
+
+
 @custom_op("Tensor Q, Tensor K, Tensor V, bool causal, float? sm_scale", _output, _eager, autocast=("Q", "K", "V"))
 def flash_attention(
     Q: torch.Tensor, K: torch.Tensor, V: torch.Tensor, causal: bool = True, sm_scale: float | None = None,
@@ -177,6 +183,8 @@ def flash_attention(
         if SK != S:
             shape["SK"] = SK
         config = choose_config("flash_attention", shape, Q, default_config, causal or S == 1)
+        if config["BLOCK_M"] == 256 and not all(map(_loads_cheaply, (Q, K, V))):
+            config = config | {"BLOCK_N": 32}  # CDNA4's largest tile would spill.
     config = dict(config)
     split, block_d = config.pop("SPLIT_KEYS", 1), max(16, power_of_two(D))
     parts = out if split == 1 else out.new_empty(B * H * S * split * (block_d + 16), dtype=torch.float32)

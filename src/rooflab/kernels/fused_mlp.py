@@ -11,10 +11,12 @@ from rooflab.errors import unknown
 from rooflab.hardware.target import Target
 from rooflab.kernels.custom_op import custom_op
 from rooflab.kernels.launch import (
+    cdiv,
     check_shape,
     check_tensors,
     choose_config,
     require,
+    target_of,
     with_matrix_options,
 )
 from rooflab.kernels.matmul import multiply
@@ -46,21 +48,36 @@ def gate_up_kernel(
     x_ptr, gate_ptr, up_ptr, ACTIVATION: tl.constexpr, hidden_ptr, stride_m, stride_n,
     parts_ptr, M, N, K, whole, cut, share, EVEN_K: tl.constexpr, XCDS: tl.constexpr, INDEX: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
+    ONE_DOT: tl.constexpr = False,
 ):  # fmt: skip
+    """ONE_DOT loads both weights as one tile, since Hopper runs one wide product faster than two narrow ones."""
     tl.static_assert(parts_ptr is None, "the activation needs the whole sum, so fused_mlp takes no SPLIT_K")
     tile, _, steps, slot = own_work(parts_ptr, whole, cut, share, K, BLOCK_K, XCDS)
     row, col = tile_corner(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M, INDEX)
     rows, cols, ks = row + tl.arange(0, BLOCK_M), col + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
     x_rows, x_mask = to_load(rows[:, None], M)
     x_offsets, w_offsets = x_rows * K + ks[None, :], (cols % N)[None, :] * K + ks[:, None]
-    gate, up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    if ONE_DOT:
+        # AMD's compiler cannot choose between two pointers, so this chooses between their addresses.
+        both_cols = tl.arange(0, 2 * BLOCK_N)[None, :]
+        addresses = tl.where(both_cols < BLOCK_N, gate_ptr.to(tl.int64), up_ptr.to(tl.int64))
+        w_ptrs = tl.multiple_of(addresses.to(gate_ptr.dtype), [16, 16])
+        w_ptrs += (col + both_cols % BLOCK_N) % N * K + ks[:, None]
+        both = tl.zeros((BLOCK_M, 2 * BLOCK_N), tl.float32)
+    else:
+        gate, up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(steps):
         k, inside = step * BLOCK_K, ks < (BLOCK_K if EVEN_K else K - step * BLOCK_K)
         x = tl.load(x_ptr + k + x_offsets, mask=x_mask & inside[None, :], other=0)
-        w_gate = tl.load(gate_ptr + k + w_offsets, mask=inside[:, None], other=0)
-        w_up = tl.load(up_ptr + k + w_offsets, mask=inside[:, None], other=0)
-        gate = tl.dot(x, w_gate, gate, input_precision="ieee")
-        up = tl.dot(x, w_up, up, input_precision="ieee")
+        if ONE_DOT:
+            both = tl.dot(x, tl.load(w_ptrs + k, mask=inside[:, None], other=0), both, input_precision="ieee")
+        else:
+            w_gate = tl.load(gate_ptr + k + w_offsets, mask=inside[:, None], other=0)
+            w_up = tl.load(up_ptr + k + w_offsets, mask=inside[:, None], other=0)
+            gate = tl.dot(x, w_gate, gate, input_precision="ieee")
+            up = tl.dot(x, w_up, up, input_precision="ieee")
+    if ONE_DOT:
+        gate, up = both.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
     if ACTIVATION == "silu":
         root = tl.rsqrt(1 + exp(-gate))  # Squaring this is several instructions shorter than dividing.
         gate = gate * root * root
@@ -80,13 +97,46 @@ def _wide(tiles: list[Config]) -> list[Config]:
     return [tile for tile in tiles if tile["BLOCK_N"] >= 32]
 
 
+def _in_whole_rounds(target: Target, tile: Config, M: int, N: int) -> int:
+    """How many of N columns to give to `tile`: all, unless its last round would leave half of the CUs idle."""
+    down, across, units = cdiv(M, tile["BLOCK_M"]), cdiv(N, tile["BLOCK_N"]), target.multiprocessors
+    spare = cdiv(down * across % units, down)
+    return (across - spare) * tile["BLOCK_N"] if 0 < spare < across and 2 * spare * down <= units else N
+
+
 def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
     M, K, N = shape.values()
-    return _halved(quickest(target, _wide(tiles_for(target, M, dtype)), M, 2 * N, K))
+    tiles = _wide(tiles_for(target, M, dtype, largest=K % 16 == N % 16 == 0))
+    tile = _halved(quickest(target, tiles, M, 2 * N, K))
+    if target.architecture.matrix != "wgmma" or M <= 64 or dtype == torch.float32:
+        return tile
+    # The first tile is the largest and the most efficient, where a last, nearly empty round does not spoil that.
+    if _in_whole_rounds(target, _halved(tiles[0]), M, N) < N:
+        tile = _halved(tiles[0])
+    return tile | {"ONE_DOT": True, "RETILE_LAST_ROUND": True}
 
 
 def search_space(target: Target, shape: Shape, dtype: torch.dtype) -> list[Config]:
-    return with_matrix_options(target, [_halved(tile) for tile in _wide(tiles_to_try(target, shape["B"], dtype))])
+    tiles = [_halved(tile) for tile in _wide(tiles_to_try(target, shape["B"], dtype))]
+    tiles = [tile | {"ONE_DOT": True} for tile in tiles] if target.architecture.matrix == "wgmma" else tiles
+    cut = [tile for tile in tiles if _in_whole_rounds(target, tile, shape["B"], shape["F"]) < shape["F"]]
+    return with_matrix_options(target, tiles) + [tile | {"RETILE_LAST_ROUND": True} for tile in cut]
+
+
+def _gate_up(
+    x: torch.Tensor, w_gate: torch.Tensor, w_up: torch.Tensor, activation: str, hidden: torch.Tensor, config: Config
+) -> None:
+    """Fill `hidden`. With RETILE_LAST_ROUND, a second launch takes its last columns in tiles that suit so few."""
+    (M, N), K, config, target = hidden.shape, x.shape[-1], dict(config), target_of(x)
+    if w_gate.data_ptr() % 16 or w_up.data_ptr() % 16:
+        config.pop("ONE_DOT", None)
+    cut = _in_whole_rounds(target, config, M, N) if config.pop("RETILE_LAST_ROUND", False) else N
+    stride = hidden.stride(0)
+    reach = max(M * K, N * K, M * stride)
+    launch_tiles(gate_up_kernel, (x, w_gate, w_up, activation), hidden, (stride, 1), M, cut, K, reach, config)
+    if cut < N:
+        rest = choose_config("fused_mlp", {"B": M, "D": K, "F": N - cut}, x, default_config, tunable=False)
+        _gate_up(x, w_gate[cut:], w_up[cut:], activation, hidden[:, cut:], rest | {"RETILE_LAST_ROUND": False})
 
 
 def _output(
@@ -125,8 +175,7 @@ def fused_mlp(
     M = out.numel() // K
     hidden = x.new_empty(M, N)
     config = config or choose_config("fused_mlp", {"B": M, "D": K, "F": N}, x, default_config, activation == "silu")
-    operands = (x.contiguous(), w_gate.contiguous(), w_up.contiguous(), activation)
-    launch_tiles(gate_up_kernel, operands, hidden, (N, 1), M, N, K, max(M, N) * K, config)
+    _gate_up(x.contiguous(), w_gate.contiguous(), w_up.contiguous(), activation, hidden, config)
     return multiply(hidden, w_down.T, out)
 
 

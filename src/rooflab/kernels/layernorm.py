@@ -7,20 +7,12 @@ import triton.language as tl
 
 from rooflab.kernels.custom_op import custom_op
 from rooflab.kernels.launch import (
-    cdiv,
     check_tensors,
     check_weight,
     choose_config,
-    launch,
     require,
 )
-from rooflab.kernels.norms import long_norm_kernel
-from rooflab.kernels.rows import (
-    default_config,
-    is_long,
-    launch_long,
-    search_space,
-)
+from rooflab.kernels.norms import launch_norm, norm_config, norm_space
 from rooflab.kernels.workload import (
     Config,
     Draw,
@@ -73,11 +65,8 @@ def layernorm(
     if count := out.numel():
         N, tunable = x.shape[-1], x.dtype == weight.dtype == bias.dtype
         x, weight, bias, M = x.contiguous(), weight.contiguous(), bias.contiguous(), count // N
-        config = config or choose_config("layernorm", {"B": M, "D": N}, x, default_config, tunable)
-        if is_long(config, N):
-            launch_long(long_norm_kernel, M, x, weight, bias, out, M, float(eps), N, **config)
-        else:
-            launch(layernorm_kernel, (cdiv(M, config["ROWS"]),), x, weight, bias, out, M, float(eps), N, **config)
+        config = config or choose_config("layernorm", {"B": M, "D": N}, x, norm_config, tunable)
+        launch_norm(layernorm_kernel, x, weight, bias, out, eps, config)
     return out
 
 
@@ -112,7 +101,7 @@ WORKLOAD = Workload(
     compilable=_eager,
     flops=lambda s: 8 * s["B"] * s["D"],
     bytes=lambda s, e: (2 * s["B"] * s["D"] + 2 * s["D"]) * e,
-    search_space=search_space,
+    search_space=norm_space,
     stress={"x": 5000, "weight": 10, "bias": 10},
     options=({"eps": 0.5},),
     sliced=("x",),

@@ -14,7 +14,7 @@ from rooflab.kernels.launch import (
     with_matrix_options,
 )
 from rooflab.kernels.tile_choice import quickest, tiles_for, tiles_to_try, with_splits
-from rooflab.kernels.tiles import launch_tiles, own_work, store_tile, tile_corner, to_load
+from rooflab.kernels.tiles import INT32_ELEMENTS, is_aligned, launch_tiles, own_work, store_tile, tile_corner, to_load
 from rooflab.kernels.workload import (
     Config,
     Draw,
@@ -51,12 +51,17 @@ def matmul_kernel(
     store_tile(c_ptr, stride_cm, stride_cn, parts_ptr, slot, total, rows, cols, M, N)
 
 
-def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
+def default_config(target: Target, shape: Shape, dtype: torch.dtype, largest: bool = True) -> Config:
     M, N, K = shape["M"], shape["N"], shape["K"]
-    config = quickest(target, with_splits(target, tiles_for(target, M, dtype), M, N, K), M, N, K)
+    config = quickest(target, with_splits(target, tiles_for(target, M, dtype, largest), M, N, K), M, N, K)
     # Eight warps hide the largest tile's loads. They just fit their registers: not with a split, masks or Triton 3.7.
     is_largest = config["BLOCK_M"] == config["BLOCK_N"] == 256 and "SPLIT_K" not in config
     return config | {"num_warps": 8} if is_largest and K % 64 == N % 16 == 0 and has_triton("3.8") else config
+
+
+def _awkward_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
+    """For operands that are unaligned, or an A that is stored by columns."""
+    return default_config(target, shape, dtype, largest=False)
 
 
 def search_space(target: Target, shape: Shape, dtype: torch.dtype) -> list[Config]:
@@ -76,10 +81,14 @@ def _output(A: torch.Tensor, B: torch.Tensor) -> torch.Tensor:
 def multiply(A: torch.Tensor, B: torch.Tensor, C: torch.Tensor, config: Config | None = None) -> torch.Tensor:
     """Fill the contiguous C[..., N] with A[M, K] times B[K, N]."""
     (M, K), N, (stride_am, stride_ak), (stride_bk, stride_bn) = A.shape, B.shape[1], A.stride(), B.stride()
+    reach = max(M * stride_am + K * stride_ak, K * stride_bk + N * stride_bn)
     if not config:
         shape = {"M": M, "N": N, "K": K} if stride_bn == 1 else {"M": M, "N": N, "K": K, "NT": 1}
         config = choose_config("matmul", shape, A, default_config, stride_ak == 1 and 1 in (stride_bk, stride_bn))
-    reach = max(M * stride_am + K * stride_ak, K * stride_bk + N * stride_bn)
+        # CDNA4's largest tile would spill, and with 64-bit offsets so would the next, at its usual depth.
+        if config["BLOCK_M"] == 256 and not (stride_ak == 1 and is_aligned(A) and is_aligned(B)):
+            config = choose_config("matmul", shape, A, _awkward_config, tunable=False)
+            config = config | {"BLOCK_K": 32} if reach >= INT32_ELEMENTS else config
     m, n, strides = config["BLOCK_M"], config["BLOCK_N"], (N, 1)
     operands = (A, B, stride_am, stride_ak, stride_bk, stride_bn)
     # Few tokens go on the right, as Cᵀ = Bᵀ·Aᵀ: a matrix instruction may be narrow, but on Hopper is 64 high.

@@ -1,4 +1,4 @@
-"""Activations times q8_0 weights, x·Wᵀ, without ever writing W out in 16 bits."""
+"""Activations times q8_0 weights, x·Wᵀ, dequantised in registers, or first into memory if the tokens are many."""
 
 import torch
 import torch.nn.functional as F
@@ -6,21 +6,19 @@ import triton
 import triton.language as tl
 
 from rooflab.errors import RooflabError, unknown
-from rooflab.hardware.target import Target
 from rooflab.kernels.custom_op import custom_op
 from rooflab.kernels.launch import (
     cdiv,
     check_shape,
     check_tensors,
     choose_config,
-    family,
     launch,
     require,
     target_of,
-    with_matrix_options,
 )
+from rooflab.kernels.matmul import multiply
+from rooflab.kernels.q8_choice import default_config, fused_config, search_space
 from rooflab.kernels.q8_format import BLOCK_BYTES, BLOCK_WEIGHTS, dequantize_q8_0, quantize_q8_0, repack_q8_0
-from rooflab.kernels.tile_choice import Costs, fitted, quickest, with_splits
 from rooflab.kernels.tiles import launch_tiles, own_work, store_tile, tile_corner, to_load
 from rooflab.kernels.workload import (
     Config,
@@ -30,29 +28,12 @@ from rooflab.kernels.workload import (
     Prepared,
     Shape,
     Workload,
-    combinations,
     exact_product,
     named,
     shapes,
 )
 
 VARIANTS = ("auto", "single_k", "double_k")
-# Each tile of tokens dequantises the weights anew, so tiles are tall.
-_TILES = {
-    "hopper": ((128, 64, 128, 4, 3),),
-    "cdna": ((128, 128, 64, 4, 1), (16, 64, 256, 4, 1), (64, 64, 128, 4, 1)),
-    "cdna4": ((128, 128, 64, 4, 1), (16, 64, 256, 4, 1), (64, 64, 128, 4, 1)),
-    "gfx11": ((128, 128, 32, 8, 1), (64, 64, 64, 4, 1)),
-    "other": ((128, 128, 32, 4, 1), (16, 64, 256, 4, 1), (64, 64, 64, 4, 1)),
-}
-# Dequantising makes a step far longer than a plain product's.
-_COSTS = {
-    "hopper": Costs(60, 1e6, 7e5, 9e6, 550),
-    "cdna": Costs(24, 1.5e6, 3e5, 8e6, 200),
-    "cdna4": Costs(60, 2.8e6, 4e5, 30e6, 800),
-    "gfx11": Costs(50, 1.2e6, 5e5, 9e6, 500),
-    "other": Costs(45, 8e5, 5e5, 8e6, 500),
-}
 
 
 @triton.jit
@@ -98,8 +79,11 @@ def q8_matmul_kernel(
     tile, first, steps, slot = own_work(parts_ptr, whole, cut, share, K, BLOCK_K, XCDS)
     row, col = tile_corner(tile, T, N, BLOCK_M, BLOCK_N, GROUP_M, INDEX)
     tokens, cols = row + tl.arange(0, BLOCK_M), col + tl.arange(0, BLOCK_N)
-    ks, blocks = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K // 32)[None, :]
+    # A scale is loaded for each RUN of weights. Hopper prefetches the scales only if each thread has two.
+    RUN: tl.constexpr = min(32, BLOCK_K // 4) if WEIGHTS_LEFT else 32
+    ks, blocks = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K // RUN)[None, :] * RUN // 32
     x_rows, x_mask = to_load(tokens[:, None], T)
+    x_mask = x_mask if BLOCK_M <= 64 else True  # A taller tile has many tokens, for which the mask only costs time.
     x_offsets, quant_offsets = x_rows * K + ks, (cols % N)[:, None] * K + ks
     total = tl.zeros((BLOCK_N, BLOCK_M) if WEIGHTS_LEFT else (BLOCK_M, BLOCK_N), tl.float32)
     for step in range(steps):
@@ -110,7 +94,7 @@ def q8_matmul_kernel(
         x = tl.load(x_ptr + k + x_offsets, mask=x_mask & (ks < left), other=0)
         if DOUBLE_K:
             quants, x = _pair_steps(quants), _pair_steps(x)
-        scales = scales[:, :, None].broadcast_to(BLOCK_N, BLOCK_K // 32, 32).reshape(BLOCK_N, BLOCK_K)
+        scales = scales[:, :, None].broadcast_to(BLOCK_N, BLOCK_K // RUN, RUN).reshape(BLOCK_N, BLOCK_K)
         weights = (quants.to(tl.float32) * scales.to(tl.float32)).to(x.dtype)
         if WEIGHTS_LEFT:
             # The `where` compiles to nothing, but makes the product finish within its step. Triton 3.6 would otherwise
@@ -122,25 +106,18 @@ def q8_matmul_kernel(
     store_tile(out_ptr, stride_t, stride_n, parts_ptr, slot, total, tokens[:, None], cols[None, :], T, N)
 
 
-def _candidates(target: Target, shape: Shape) -> list[Config]:
-    # Not for all of Hopper's family: Triton 3.6 crashes on it when compiling for Blackwell.
-    order = {"WEIGHTS_LEFT": True} if target.architecture.matrix == "wgmma" else {}
-    tiles = [tile | order for tile in fitted(target, _TILES[family(target)], shape["T"])]
-    return with_splits(target, tiles, shape["T"], shape["N"], shape["K"], fills=(1, 2, 4))
-
-
-def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
-    if shape["T"] == 1:
-        return {"ROWS": 4, "HALVES": 128, "num_warps": 128 // target.wave_size}
-    return quickest(target, _candidates(target, shape), shape["T"], shape["N"], shape["K"], _COSTS)
-
-
-def search_space(target: Target, shape: Shape, dtype: torch.dtype) -> list[Config]:
-    if shape["T"] == 1:
-        return combinations(ROWS=(2, 4, 8), HALVES=(64, 128, 256), num_warps=(1, 2, 4))
-    configs = _candidates(target, shape)
-    transposed = [config | {"WEIGHTS_LEFT": True} for config in configs if target.is_amd]
-    return with_matrix_options(target, configs) + transposed
+@triton.jit
+def dequantize_kernel(quants_ptr, scales_ptr, out_ptr, N, K, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """Writes the weights out as [N, K], for a plain product."""
+    across = tl.cdiv(K, COLS)
+    row, col = (tl.program_id(0) // across).to(tl.int64) * ROWS, tl.program_id(0) % across * COLS
+    rows, cols = tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
+    offsets, inside = rows * K + cols, (row + rows < N) & (cols < K)
+    quants = tl.load(quants_ptr + row * K + offsets, mask=inside)
+    blocks = col // 32 + tl.arange(0, COLS // 32)[None, :]
+    scales = tl.load(scales_ptr + row + (blocks * N + rows), mask=(row + rows < N) & (blocks < K // 32))
+    scales = scales[:, :, None].broadcast_to(ROWS, COLS // 32, 32).reshape(ROWS, COLS)
+    tl.store(out_ptr + row * K + offsets, quants.to(tl.float32) * scales.to(tl.float32), mask=inside)
 
 
 def _output(x: torch.Tensor, quants: torch.Tensor, scales: torch.Tensor, variant: str) -> torch.Tensor:
@@ -172,6 +149,7 @@ def q8_matmul(
     """x[..., K] times the transposed weights whose quants[N, K] and scales[N, K/32] came from `repack_q8_0`.
 
     `variant` is `single_k`, `double_k` (K reordered so that one load feeds two WMMA v2 steps) or `auto`.
+    Only `auto` may dequantise all the weights first, which takes scratch memory.
     """
     out = _output(x, quants, scales, variant)
     if out.numel() == 0:
@@ -179,10 +157,15 @@ def q8_matmul(
     N, K = quants.shape
     T, target = out.numel() // N, target_of(x)
     tensors = (x.contiguous(), quants.contiguous(), scales if scales.stride() == (1, N) else scales.T.contiguous())
-    config = config or choose_config("q8_matmul", {"T": T, "N": N, "K": K}, x, default_config, variant == "auto")
+    rule = default_config if variant == "auto" else fused_config
+    config = config or choose_config("q8_matmul", {"T": T, "N": N, "K": K}, x, rule, variant == "auto")
     if T == 1:
         launch(q8_one_token_kernel, (cdiv(N, config["ROWS"]),), *tensors, out, N, K, **config)
         return out
+    if config.get("DEQUANTIZE_FIRST"):
+        weights = x.new_empty(N, K)
+        launch(dequantize_kernel, (cdiv(N, 16) * cdiv(K, 256),), *tensors[1:], weights, N, K, ROWS=16, COLS=256)
+        return multiply(tensors[0].view(T, K), weights.T, out)
     double_k = target.architecture.wmma_version == 2 if variant == "auto" else variant == "double_k"
     launch_tiles(q8_matmul_kernel, (*tensors, double_k), out, (N, 1), T, N, K, max(T, N) * K, config)
     return out

@@ -12,13 +12,14 @@ from rooflab.kernels.launch import (
     choose_config,
     launch,
 )
+from rooflab.kernels.row_choice import lanes_of, search_space, summing_config
 from rooflab.kernels.rows import (
     block_columns,
+    load_remainder,
     locate,
     own_blocks,
     row_numbers,
-    search_space,
-    summing_config,
+    row_sum,
 )
 from rooflab.kernels.workload import (
     Config,
@@ -32,26 +33,24 @@ from rooflab.kernels.workload import (
 
 @triton.jit(do_not_specialize=["M", "N"])
 def reduce_kernel(
-    x_ptr, out_ptr, M, N, ROWS: tl.constexpr, BLOCK: tl.constexpr, PEEL: tl.constexpr, PARTS: tl.constexpr = 1
-):
-    base, body, length, remainder, in_remainder = locate(M, N, ROWS, PEEL)
-    ends = (
-        tl.sum(tl.load(x_ptr + base + remainder, mask=in_remainder, other=0).to(tl.float32), 1)[:, None]
-        if PEEL
-        else 0.0
-    )
+    x_ptr, out_ptr, M, N,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, PEEL: tl.constexpr, PARTS: tl.constexpr = 1,
+):  # fmt: skip
+    base, body, length, remainder, in_remainder = locate(M, N, ROWS, LANES, PEEL)
+    ends = load_remainder(x_ptr + base, remainder, in_remainder, 0)
     sums = tl.zeros((ROWS, BLOCK), tl.float32)
     for step in range(own_blocks(N, BLOCK, PARTS)):
         cols = block_columns(step, BLOCK, PARTS)
         sums += tl.load(x_ptr + base + (body + cols), mask=cols < length, other=0, eviction_policy="evict_first")
     rows = row_numbers(ROWS)
-    tl.store(out_ptr + rows * PARTS + tl.program_id(1), tl.sum(sums, 1, keep_dims=True) + ends, mask=rows < M)
+    tl.store(out_ptr + rows * PARTS + tl.program_id(1), row_sum(sums, ends, PEEL), mask=rows < M)
 
 
 def _sum_rows(x: torch.Tensor, out: torch.Tensor, M: int, N: int, config: Config) -> None:
     parts = config.get("PARTS", 1)
     sums = out if parts == 1 else out.new_empty(M * parts, dtype=torch.float32)
-    launch(reduce_kernel, (cdiv(M, config["ROWS"]), parts), x, sums, M, N, PEEL=N % 8 != 0, **config)
+    grid = (cdiv(M, config["ROWS"]), parts)
+    launch(reduce_kernel, grid, x, sums, M, N, LANES=lanes_of(x, config), PEEL=N % 8 != 0, **config)
     if parts > 1:
         _sum_rows(sums, out, M, parts, {"ROWS": 1, "BLOCK": 512, "num_warps": 1})
 

@@ -7,20 +7,12 @@ import triton.language as tl
 
 from rooflab.kernels.custom_op import custom_op
 from rooflab.kernels.launch import (
-    cdiv,
     check_tensors,
     check_weight,
     choose_config,
-    launch,
     require,
 )
-from rooflab.kernels.norms import long_norm_kernel
-from rooflab.kernels.rows import (
-    default_config,
-    is_long,
-    launch_long,
-    search_space,
-)
+from rooflab.kernels.norms import launch_norm, norm_config, norm_space
 from rooflab.kernels.workload import (
     Config,
     Exact,
@@ -67,11 +59,8 @@ def rmsnorm(x: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6, *, config:
     if count := out.numel():
         N, tunable = x.shape[-1], weight.dtype == x.dtype
         x, weight, M = x.contiguous(), weight.contiguous(), count // N
-        config = config or choose_config("rmsnorm", {"M": M, "N": N}, x, default_config, tunable)
-        if is_long(config, N):
-            launch_long(long_norm_kernel, M, x, weight, None, out, M, float(eps), N, **config)
-        else:
-            launch(rmsnorm_kernel, (cdiv(M, config["ROWS"]),), x, weight, out, M, float(eps), N, **config)
+        config = config or choose_config("rmsnorm", {"M": M, "N": N}, x, norm_config, tunable)
+        launch_norm(rmsnorm_kernel, x, weight, None, out, eps, config)
     return out
 
 
@@ -93,7 +82,7 @@ WORKLOAD = Workload(
     compilable=_eager,
     flops=lambda s: 4 * s["M"] * s["N"],
     bytes=lambda s, e: (2 * s["M"] * s["N"] + s["N"]) * e,
-    search_space=search_space,
+    search_space=norm_space,
     stress={"x": 5000, "weight": 10},
     options=({"eps": 0.5},),
     sliced=("x",),

@@ -12,19 +12,21 @@ from rooflab.kernels.launch import (
     launch,
     require,
 )
+from rooflab.kernels.row_choice import default_config, is_long, lanes_of, launch_long, search_space
 from rooflab.kernels.rows import (
+    as_scalar,
     block_columns,
-    default_config,
     exp,
-    exponential_sum,
-    is_long,
     join_exponentials,
-    launch_long,
+    lane_exponentials,
+    load_remainder,
     locate,
     own_blocks,
-    search_space,
+    row_max,
+    row_sum,
     share_sums,
     shared_sums,
+    store_remainder,
 )
 from rooflab.kernels.workload import (
     FP32_UNIT,
@@ -38,45 +40,39 @@ from rooflab.kernels.workload import (
 
 
 @triton.jit(do_not_specialize=["M", "N"])
-def softmax_kernel(x_ptr, out_ptr, M, N, ROWS: tl.constexpr, BLOCK: tl.constexpr, PEEL: tl.constexpr):
+def softmax_kernel(
+    x_ptr, out_ptr, M, N, ROWS: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, PEEL: tl.constexpr
+):
     """For rows that fit in a block: each is read once, and stays in registers."""
-    base, body, length, remainder, in_remainder = locate(M, N, ROWS, PEEL)
+    base, body, length, remainder, in_remainder = locate(M, N, ROWS, LANES, PEEL)
     x_ptr, out_ptr, cols = x_ptr + base, out_ptr + base, tl.arange(0, BLOCK)[None, :]
-    if PEEL:
-        ends = tl.load(x_ptr + remainder, mask=in_remainder, other=-float("inf")).to(tl.float32)
+    ends = load_remainder(x_ptr, remainder, in_remainder, -float("inf"))
     x = tl.load(x_ptr + (body + cols), mask=cols < length, other=-float("inf")).to(tl.float32)
-    peak = tl.max(x, 1)
-    if PEEL:
-        peak = tl.maximum(peak, tl.max(ends, 1))
-    x = exp(x - peak[:, None])
-    total = tl.sum(x, 1)
-    if PEEL:
-        ends = exp(ends - peak[:, None])
-        total += tl.sum(ends, 1)
-        tl.store(out_ptr + remainder, ends * (1 / total)[:, None], mask=in_remainder)
-    tl.store(out_ptr + (body + cols), x * (1 / total)[:, None], mask=cols < length)
+    peak = row_max(x, ends, PEEL)
+    ends, x = exp(ends - peak), exp(x - peak)
+    scale = 1 / row_sum(x, ends, PEEL)
+    store_remainder(out_ptr, remainder, ends * scale, in_remainder)
+    tl.store(out_ptr + (body + cols), x * scale, mask=cols < length)
 
 
 @triton.jit(do_not_specialize=["M", "N"])
 def long_softmax_kernel(
     x_ptr, parts_ptr, out_ptr, M, N,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, PEEL: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, LANES: tl.constexpr, PEEL: tl.constexpr,
     SUM: tl.constexpr, WRITE: tl.constexpr,
 ):  # fmt: skip
     """For longer rows, which are read twice."""
     if SUM:
-        peak, total = exponential_sum(x_ptr, M, N, ROWS, BLOCK, PARTS, PEEL)
+        peaks, totals = lane_exponentials(x_ptr, M, N, ROWS, BLOCK, PARTS, LANES, PEEL)
     else:
-        peak, total = join_exponentials(*shared_sums(parts_ptr, ROWS, PARTS))
+        peaks, totals = shared_sums(parts_ptr, ROWS, PARTS)
+    peak, total = join_exponentials(peaks, totals)
     if WRITE:
-        base, body, length, remainder, in_remainder = locate(M, N, ROWS, PEEL)
+        peak, total = as_scalar(peak), as_scalar(total)
+        base, body, length, remainder, in_remainder = locate(M, N, ROWS, LANES, PEEL)
         x_ptr, out_ptr, steps, scale = x_ptr + base, out_ptr + base, own_blocks(N, BLOCK, PARTS), 1 / total
-        if PEEL:
-            tl.store(
-                out_ptr + remainder,
-                exp(tl.load(x_ptr + remainder, mask=in_remainder) - peak) * scale,
-                mask=in_remainder,
-            )
+        ends = load_remainder(x_ptr, remainder, in_remainder, 0)
+        store_remainder(out_ptr, remainder, exp(ends - peak) * scale, in_remainder)
         for step in range(steps):
             # Backwards, because the end of the row is what the cache is most likely still to hold.
             cols = block_columns(steps - 1 - step, BLOCK, PARTS)
@@ -104,10 +100,11 @@ def softmax(x: torch.Tensor, *, config: Config | None = None) -> torch.Tensor:
         x, N = x.contiguous(), x.shape[-1]
         M = count // N
         config = config or choose_config("softmax", {"R": M, "C": N}, x, default_config)
+        config = config | {"LANES": lanes_of(x, config), "PEEL": N % 8 != 0}
         if is_long(config, N):
-            launch_long(long_softmax_kernel, M, x, out, M, N, PEEL=N % 8 != 0, **config)
+            launch_long(long_softmax_kernel, M, x, out, M, N, **config)
         else:
-            launch(softmax_kernel, (cdiv(M, config["ROWS"]),), x, out, M, N, PEEL=N % 8 != 0, **config)
+            launch(softmax_kernel, (cdiv(M, config["ROWS"]),), x, out, M, N, **config)
     return out
 
 

@@ -65,11 +65,13 @@ def fitted(target: Target, tiles: Tiles, M: int) -> list[Config]:
     return distinct([tile_config(min(m, max(16, power_of_two(M))), *others, **options) for m, *others in tiles])
 
 
-def tiles_for(target: Target, M: int, dtype: torch.dtype) -> list[Config]:
+def tiles_for(target: Target, M: int, dtype: torch.dtype, largest: bool = True) -> list[Config]:
+    """CDNA4's `largest` tile has no registers to spare for narrow loads or stores."""
     if dtype == torch.float32:
         return fitted(target, ((64, 64, 16 if target.architecture.is_rdna else 32, 4, 2),), M)
     if M > 64:
-        return fitted(target, _MANY_TOKENS[family(target)], M)
+        tiles = _MANY_TOKENS[family(target)]
+        return fitted(target, tuple(tile for tile in tiles if largest or tile not in _LARGEST), M)
     # A tile that is shorter than the batch reads the weights again, which only AMD's defaults gain by.
     return [tile for tile in fitted(target, _FEW_TOKENS[family(target)], M) if target.is_amd or tile["BLOCK_M"] >= M]
 

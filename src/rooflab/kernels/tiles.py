@@ -85,7 +85,7 @@ def add_parts_kernel(
     tl.store(out_ptr + (rows * stride_m + cols * stride_n), total, mask=(rows < M) & (cols < N))
 
 
-def _is_aligned(x: torch.Tensor) -> bool:
+def is_aligned(x: torch.Tensor) -> bool:
     """Whether the compiler can tell that `x` is made of contiguous runs that start and end on 16 bytes."""
     steps = [length if stride == 1 else stride for length, stride in zip(x.shape, x.stride(), strict=True)]
     return 1 in x.stride() and not any(each % 16 for each in (x.data_ptr(), *steps))
@@ -98,7 +98,7 @@ def launch_tiles(
     """Launch a product that fills `out`, as [M, N] with `strides`. `reach` is the largest offset into an operand."""
     config, target = dict(config), target_of(out)
     # In RDNA3's pipelined loop of narrow loads, Triton 3.9 waits for its LDS stores only after the barrier: a race.
-    if family(target) == "gfx11" and not all(_is_aligned(each) for each in operands if torch.is_tensor(each)):
+    if family(target) == "gfx11" and not all(is_aligned(each) for each in operands if torch.is_tensor(each)):
         config["num_stages"] = 1
     m, n, k, split = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"], config.pop("SPLIT_K", 1)
     tiles, cut, share, parts = cdiv(M, m) * cdiv(N, n), 0, 0, None
