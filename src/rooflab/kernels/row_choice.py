@@ -48,6 +48,8 @@ def default_config(target: Target, shape: Shape, dtype: torch.dtype) -> Config:
             return row_config(target, 1, 16384 if block > 65536 else 8192, 16, PARTS=1)
         # With larger blocks fewer rows are in progress at once, so that L2 still holds each when it is read again.
         piece = min(8192 if width <= 28672 else 16384 if width <= 65536 else 32768, 65536 // dtype.itemsize)
+        if rows > 2 * units and rows * width * dtype.itemsize <= 2**25:
+            piece = 8192  # L2 holds all the rows anyway, and with this block one round of programs takes them.
         return row_config(target, 1, piece, 16 if piece == 8192 else 32, PARTS=1)
     height, lanes = max(1, 1024 // block), target.wave_size
     if rows * block >= 4096 * units:
