@@ -59,6 +59,18 @@ def test_the_host_and_the_gpu_hold_separate_copies():
         assert gpu.tolist() == [0, 2, 4, 6]
 
 
+def test_assert_close_takes_a_tensor_from_before_the_run_on_either_side():
+    earlier = torch.arange(4.0)
+    with on():
+        result = doubled(earlier.cuda())
+        for found in (result, result.cpu()):
+            torch.testing.assert_close(found, 2 * earlier)
+            with pytest.raises(AssertionError, match="not close"):
+                torch.testing.assert_close(earlier, found)
+        with pytest.raises(AssertionError, match="device"):
+            torch.testing.assert_close(torch.ones(4, device="cuda"), torch.ones(4))
+
+
 def test_ordinary_training_code_runs(tmp_path):
     with on():
         model, count = torch.nn.Linear(8, 8).cuda(), torch.tensor([2, 2], device="cuda").sum()

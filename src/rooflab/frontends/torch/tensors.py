@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.testing._comparison import TensorLikePair
 from torch.utils import _device as default_device
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 from torch.utils._pytree import tree_map_only
@@ -457,6 +458,7 @@ class GpuTensors(TorchFunctionMode):
     def installed(self) -> Iterator[None]:
         backward, sides = torch.autograd._engine_run_backward, self.sides
         restore, tag = torch.serialization.default_restore_location, torch.serialization.location_tag
+        compare = TensorLikePair._compare_attributes
 
         def run_backward(*args: Any, **kwargs: Any) -> Any:
             if COMPILER.is_running:  # It traces a backward graph.
@@ -474,6 +476,12 @@ class GpuTensors(TorchFunctionMode):
             sides.mark_storage(getattr(storage, "_untyped_storage", storage), "gpu" if on_gpu else "host")
             return storage
 
+        def compare_attributes(pair: Any, *tensors: torch.Tensor) -> None:
+            """`assert_close` takes a tensor from before the run on either side, as torch's operators do."""
+            with unseen():
+                pair.check_device &= all(map(sides.of, tensors))
+            compare(pair, *tensors)
+
         def on_host(make: Callable[..., Any]) -> Callable[..., Any]:
             return lambda *args, **kwargs: sides.mark(make(*args, **kwargs), "host", [])
 
@@ -481,6 +489,7 @@ class GpuTensors(TorchFunctionMode):
             mock.patch.object(torch.autograd, "_engine_run_backward", run_backward),
             mock.patch.multiple(torch.serialization, default_restore_location=restored, location_tag=tagged),
             mock.patch.multiple(torch, from_numpy=on_host(torch.from_numpy), frombuffer=on_host(torch.frombuffer)),
+            mock.patch.object(TensorLikePair, "_compare_attributes", compare_attributes),
             # torch would refuse the stand-in's stream before any mode saw the call.
             mock.patch.object(torch.Tensor, "record_stream", lambda tensor, stream: self.unfinished.recorded(tensor)),
             mock.patch.object(self, "is_installed", True),
