@@ -13,7 +13,7 @@ ROOT = bundled("book").parent
 
 
 @pytest.mark.skipif(not triton.__version__.startswith("3.9"), reason="its times are those of Triton 3.9")
-@pytest.mark.parametrize("page", ["README.md", "book/manual/tutorial.md"])
+@pytest.mark.parametrize("page", ["README.md", pytest.param("book/manual/tutorial.md", marks=pytest.mark.wide)])
 def test_what_a_page_shows_is_what_happens(page, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / shutil.copy(ROOT / "examples" / "rms_norm.py", ".")

@@ -17,6 +17,10 @@ def test_users_text_stays_text():
     assert "\x1b" not in repr(table)
 
 
+def test_code_in_a_note_is_set_as_code():
+    assert "<code>y[&lt;b&gt;]</code> is 1" in Table([], notes=["`y[<b>]` is 1"])._repr_html_()
+
+
 def test_a_reports_fields_read_as_attributes_and_items():
     report = Report({"passed": True}, [])
     assert report.passed is report["passed"] is True

@@ -173,7 +173,7 @@ class Chapter:
         elif any_gpu:
             mode = "from its specs and stored results: nothing is timed"
         elif self.compiling:
-            mode = f"compile mode: Triton {self._header.triton} compiles for it, and nothing is timed"
+            mode = "compile mode: kernels are compiled for it, and nothing is timed"
         else:
             mode = "stored evidence only: nothing is compiled or timed"
         partition = f", as {self.label}" if self.label != self.gpu.id else ""

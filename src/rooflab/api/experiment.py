@@ -251,13 +251,17 @@ class Experiment:
                 "blocks": [[row["heading"], *row["lines"]] for row in blocks],
                 "explanations": report.explanations,
                 "verdict": report.tables[-1].title,
+                "stopped": report.stopped,
             }
             return [{"evidence": "emulated", "gpu": gpu.id, "arch": gpu.arch, **_compiler(report.compiled), **said}]
 
         rows = self._each(table, {table: test}, [on], rows_of, ["variant"], {"gpu": "GPU", "verdict": "verdict"})
         blocks = [{"heading": first, "lines": rest} for row in rows for first, *rest in row["blocks"]]
-        said = [text for row in rows for text in (*row["explanations"], row["verdict"])]
-        return Report({}, [*[Blocks(blocks)] * bool(blocks), Table([], notes=[*said, provenance(rows)])])
+        tables: list[Table] = [Blocks(blocks)] if blocks else []
+        for row in rows:
+            stop = [f"It stopped: {row['stopped']}"] if row.get("stopped") else []
+            tables.append(Table([], title=row["verdict"], notes=[*stop, *row["explanations"]]))
+        return Report({}, [*tables, Table([], notes=[provenance(rows)])])
 
     def gather(self, table: str, rows_for: Callable[[Gpu], list[Row]], on: Sequence[str] | Gpu) -> list[Row]:
         """Modelled rows that the chapter makes itself for each AMD GPU. Each names its `variant`."""

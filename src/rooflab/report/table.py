@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _ACTIVE_IN_MARKDOWN = re.compile(r"[\\`*\[\]<>|$&{}~#]|(?<![^\W_])_|_(?![^\W_])|^[-+%:=(]")
 _LIST_NUMBER = re.compile(r"^(\d+)(?=[.)]( |$))")
+_QUOTED_CODE = re.compile(r"`([^`]+)`")
 MISSING = "-"
 
 
@@ -42,6 +43,11 @@ def format_value(value: object) -> str:
 def _printable(text: str) -> str:
     """Control characters in a user's file must not reach the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else " " for char in text)
+
+
+def _note_html(note: str) -> str:
+    text = _QUOTED_CODE.sub(r"<code>\1</code>", html.escape(note))
+    return f'<p class="rooflab-note">{text}</p>'
 
 
 class Markdown(str):
@@ -104,7 +110,7 @@ class Table:
             body = "".join(line("td", row) for row in cells)
             table = f"<table><thead>{line('th', headings)}</thead><tbody>{body}</tbody></table>"
             parts.append(f'<div class="rooflab-scroll" style="overflow-x:auto">{table}</div>')
-        parts += [f'<p class="rooflab-note">{html.escape(note)}</p>' for note in self.notes]
+        parts += map(_note_html, self.notes)
         # The last two classes keep Jupyter's MathJax away from dollar signs in users' text.
         return f'<div class="rooflab-table tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 

@@ -12,6 +12,7 @@ from myst_parser.parsers.mdit import create_md_parser
 from rooflab.hardware import find_gpu
 from rooflab.publish.site import overviews
 from rooflab.publish.site.chapters import as_markdown, chapter_page
+from rooflab.publish.site.extension import ChapterLexer
 from rooflab.publish.site.markup import escape
 from rooflab.store import Result
 
@@ -96,3 +97,10 @@ def test_a_chapter_keeps_its_kernel_in_view_and_its_tables_in_the_plain_text(tmp
     text = as_markdown(notebook)
     assert all(part in text for part in ('href="one.ipynb"', "[it](x.md)", "def helper", "vgprs 96"))
     assert "no outputs: it failed." in as_markdown(chapter_page(path, None, "it failed"))
+
+
+def test_a_kernel_in_a_string_is_highlighted_as_code():
+    cell = 'KERNEL = """\n__global__ void k() {}  // A comment.\n"""\nimport torch\n'
+    kinds = {word.strip(): str(kind) for kind, word in ChapterLexer().get_tokens(cell)}
+    assert (kinds["// A comment."], kinds["import"]) == ("Token.Comment.Single", "Token.Keyword.Namespace")
+    assert "".join(word for _, word in ChapterLexer().get_tokens(cell)) == cell

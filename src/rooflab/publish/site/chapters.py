@@ -77,7 +77,7 @@ def chapter_page(source: Path, executed: Path | None, why_not: str) -> dict[str,
     notice = "" if executed else f":::{{warning}}\nThis chapter has no outputs: {escape(why_not)}.\n:::"
     cells[0]["source"] = page(title, download, notice, lead.strip())
     metadata = {key: value for key, value in notebook["metadata"].items() if key == "kernelspec"}
-    language = {"name": "python", "pygments_lexer": "ipython3"}
+    language = {"name": "python", "pygments_lexer": "chapter"}
     return {**notebook, "cells": cells, "metadata": {**metadata, "language_info": language}}
 
 

@@ -1,4 +1,4 @@
-"""What the book adds to Sphinx: formulas as MathML, search by passage, plots that open, and tables that fit."""
+"""What the book adds to Sphinx: MathML, search by passage, plots that open, tables that fit, and kernels in strings."""
 
 import html
 import json
@@ -9,6 +9,9 @@ from typing import Any
 
 from docutils import nodes
 from latex2mathml.converter import convert
+from pygments.lexers.c_cpp import CppLexer
+from pygments.lexers.python import PythonLexer
+from pygments.token import String
 from sphinx.util import logging
 
 _PASSAGES = (nodes.row, nodes.paragraph, nodes.literal_block, nodes.raw)
@@ -18,6 +21,25 @@ _ADDRESS = re.compile(r"(https?://)?[\w.-]+\.[a-z]+/")
 _TABLE = re.compile(r"<table\b.*?</table>", re.DOTALL)
 _PLAIN_CELL = re.compile(r"(<td\b[^>]*>(?:<p>)?)([^<]+)")
 _SHORT_CELL, _LONG_WORD, _MANY_COLUMNS = 10, 16, 5
+_SOURCE_STRING = re.compile(r'^[A-Z_]+ = ("""\n)(.*?)^(""")', re.DOTALL | re.MULTILINE)
+
+
+class ChapterLexer(PythonLexer):
+    """Python, where a constant that holds a HIP kernel or a script is highlighted as the code that it is."""
+
+    def get_tokens_unprocessed(self, text: str, stack: Any = ("root",)) -> Iterator[tuple[int, Any, str]]:
+        def tokens(lexer: Any, start: int, end: int) -> Iterator[tuple[int, Any, str]]:
+            return ((start + at, kind, word) for at, kind, word in lexer.get_tokens_unprocessed(text[start:end]))
+
+        done = 0
+        for string in _SOURCE_STRING.finditer(text):
+            is_hip = re.search(r"__(global|device)__", string[2])
+            yield from tokens(PythonLexer(), done, string.start(1))
+            yield string.start(1), String, string[1]
+            yield from tokens(CppLexer() if is_hip else PythonLexer(), *string.span(2))
+            yield string.start(3), String, string[3]
+            done = string.end()
+        yield from tokens(PythonLexer(), done, len(text))
 
 
 def _formula(translator: Any, node: nodes.Element) -> None:
@@ -111,6 +133,7 @@ def _fit_tables(app: Any, name: str, template: str, context: dict[str, Any], doc
 
 def setup(app: Any) -> dict[str, bool]:
     app.add_html_math_renderer("mathml", (_formula, None), (_formula, None))
+    app.add_lexer("chapter", ChapterLexer)
     app.connect("builder-inited", lambda app: setattr(app.builder, "search", False))
     app.connect("doctree-resolved", _index_page)
     app.connect("doctree-resolved", _link_images)
