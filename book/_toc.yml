@@ -1,6 +1,10 @@
 format: jb-book
 root: index
 parts:
+  - caption: Start here
+    chapters:
+      - file: manual/tutorial
+      - file: manual/install
   - caption: Experiments
     chapters:
       - file: notebooks/ceilings
@@ -32,8 +36,6 @@ parts:
       - file: manual/support
   - caption: Manual
     chapters:
-      - file: manual/tutorial
-      - file: manual/install
       - file: manual/index
         sections:
           - file: manual/emulate
