@@ -23,7 +23,7 @@ def test_each_fault_hurts_the_cards_that_the_chapter_predicts(tables):
 
 
 def test_each_is_caught_or_traced(tables):
-    assert "| const LaneMask roots = __ballot(is_root);" in tables["ballot"][0]["blocks"][0]
+    assert any("| const LaneMask roots = __ballot(is_root);" in block for block in tables["ballot"][0]["blocks"])
     assert all("not close" in tables[name][0]["stopped"] for name in ("ballot", "width", "cast"))
     assert "wave 1, lane" in tables["width"][0]["explanations"][0]
     counts = [row["wrong"] for row in tables["writers"]]

@@ -30,7 +30,7 @@ _OWN_DEFAULTS = {"gpu": "auto", "mode": "auto", "quick": False}
 _started: "weakref.WeakSet[Chapter]" = weakref.WeakSet()
 
 
-def _mend_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
+def _convert_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
     """Do for bare papermill what `rooflab run` does: refuse a misspelt name, and read "false" as False.
 
     papermill runs a cell of its own straight after the parameters cell, so both are in the kernel's history.
@@ -108,7 +108,7 @@ class Chapter:
         self.compiling = importlib.util.find_spec("triton") is not None
         self._notes: list[str] = []
         try:
-            self.parameters = _mend_parameters({**(parameters or {}), "gpu": gpu, "mode": mode, "quick": quick})
+            self.parameters = _convert_parameters({**(parameters or {}), "gpu": gpu, "mode": mode, "quick": quick})
             self._choose((self.parameters["gpu"] or "auto").strip(), self.parameters["mode"], home, any_gpu)
         except RooflabError as error:
             # Jupyter may go on with the later cells, which must not answer for the GPU chosen before.

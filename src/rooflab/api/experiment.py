@@ -259,7 +259,8 @@ class Experiment:
         blocks = [{"heading": first, "lines": rest} for row in rows for first, *rest in row["blocks"]]
         tables: list[Table] = [Blocks(blocks)] if blocks else []
         for row in rows:
-            stop = [f"It stopped: {row['stopped']}"] if row.get("stopped") else []
+            # torch's message ends with the greatest differences, which the explanations give more briefly.
+            stop = [f"It stopped: {row['stopped'].partition(' Greatest ')[0]}"] if row.get("stopped") else []
             tables.append(Table([], title=row["verdict"], notes=[*stop, *row["explanations"]]))
         return Report({}, [*tables, Table([], notes=[provenance(rows)])])
 

@@ -14,6 +14,7 @@ from rooflab.publish.site import overviews
 from rooflab.publish.site.chapters import as_markdown, chapter_page
 from rooflab.publish.site.extension import ChapterLexer
 from rooflab.publish.site.markup import escape
+from rooflab.publish.site.sources import gather
 from rooflab.store import Result
 
 MYST = create_md_parser(MdParserConfig(enable_extensions={"attrs_block", "colon_fence", "dollarmath"}), RendererHTML)
@@ -36,7 +37,7 @@ def measured(label, system, **row):
 
 
 @pytest.fixture(scope="module")
-def pages():
+def made():
     results = [
         measured("mi300x", "Linux", kernel=HOSTILE, size="large", dtype="bf16", tflops=8, gb_s=4000),
         measured("mi300x-cpx", "Linux", kernel="in a partition"),
@@ -45,8 +46,20 @@ def pages():
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(overviews, "all_gpus", lambda: [find_gpu(name) for name in ("mi100", "mi300x", "mi308x")])
-        files = overviews.generate(results, {"kernels": "The kernels"})
-    return {name: content.decode() for name, content in files.items() if not name.endswith(".png")}
+        return overviews.generate(results, {"kernels": "The kernels"})
+
+
+@pytest.fixture(scope="module")
+def pages(made):
+    return {name: content.decode() for name, content in made.items() if not name.endswith(".png")}
+
+
+@pytest.mark.parametrize(("host", "has_button"), [("github.com", True), ("git.example.org", False)])
+def test_a_repository_on_any_host_can_be_cloned(made, host, has_button):
+    """The theme fails the build if it is asked for the button of a host that it does not know."""
+    staged, _ = gather(made, {}, {}, f"https://{host}/owner/rooflab")
+    assert f"git clone https://{host}/owner/rooflab" in staged["manual/tutorial.md"].decode()
+    assert (b"repository_url" in staged["_config.yml"]) == has_button
 
 
 def test_a_gpus_page_has_its_specs_and_its_partitions_measurements(pages):

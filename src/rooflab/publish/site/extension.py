@@ -65,10 +65,15 @@ def _is_folded(node: nodes.Element) -> bool:
     return "sd-dropdown" in node["classes"]
 
 
+def _is_plot(node: nodes.Element) -> bool:
+    """Its alt text lists every series, and so would match more words than the table that has the answer."""
+    return isinstance(node, nodes.paragraph) and node.next_node(nodes.image) is not None
+
+
 def _passages(parent: nodes.Element) -> Iterator[nodes.Element]:
     """The rows, paragraphs, listings and outputs of a section, without those of its subsections."""
     for child in parent.children:
-        if isinstance(child, nodes.Element) and _is_folded(child):
+        if isinstance(child, nodes.Element) and (_is_folded(child) or _is_plot(child)):
             continue
         if isinstance(child, _PASSAGES):
             yield child

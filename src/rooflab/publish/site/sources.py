@@ -28,6 +28,8 @@ from rooflab.store.stored import FOLDER_VARIABLE, stored_files
 
 _PAGES = (".md", ".ipynb")
 _PART = re.compile(r"^<!-- generated: ([\w-]+) -->$", re.MULTILINE)
+# The theme has a button for a repository on these hosts, and fails the build for a host that it does not know.
+_HAS_A_BUTTON = re.compile(r"https://(github\.com|gitlab\.com|bitbucket\.org)/[^/]+/")
 
 
 def _title(text: str) -> str:
@@ -168,7 +170,7 @@ def gather(
         staged[here] = json.dumps(notebook).encode()
         beside[here] = for_download(move_notebook_links(read_json(path), here, in_repository), repository)
     _list_gpus(staged)
-    if repository:
+    if repository and _HAS_A_BUTTON.match(repository):
         config = yaml.safe_load(staged["_config.yml"])
         config["sphinx"]["config"]["html_theme_options"] |= {
             "repository_url": repository,
