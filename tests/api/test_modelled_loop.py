@@ -167,7 +167,8 @@ def test_a_modelled_log_is_replayed_on_a_card(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_scripts_log_is_replayed_on_a_card(tmp_path):
+def test_a_scripts_log_is_replayed_on_a_card(tmp_path, monkeypatch):
+    monkeypatch.setattr("rooflab.measure.whole_programs._RUNS", 1)  # Each run starts a process and imports torch.
     log, path = TrialLog(tmp_path / "double.trials"), tmp_path / "double.py"
     row = {"gpu": "mi300x", "evidence": "modelled", "size": FULL, "kernels": {"double": 1}, "time_us": 1.0}
     with log.locked():
