@@ -29,3 +29,11 @@ def test_double_k_relieves_the_cache_and_triton_leads_only_on_rdna3(tables):
     assert v1["predicted_us"] > 1.5 * triton_v1["predicted_us"]
     assert 1 / SMALLEST_GAIN < triton_v2["predicted_us"] / double["predicted_us"] < SMALLEST_GAIN
     assert triton_v2["predicted_bound"] == "vector"
+
+
+@pytest.mark.wide
+def test_with_no_compiler_it_shows_the_stored_evidence(executed, monkeypatch):
+    monkeypatch.setenv("HIPCXX", "no-such-clang")
+    text = executed("hip_wmma", gpu="rx7900xtx", mode="compile").text
+    assert "show stored evidence" in text and "no rows are stored" not in text
+    assert "1344 of 1536" in text and "(stored rows)" in text
