@@ -45,7 +45,7 @@ def _unknown_in(waves: Waves, step: Step, reads: list[Bits]) -> np.ndarray:
     if found is KNOWN:
         return KNOWN
     lanes = found != 0
-    if step.crosses_lanes:
+    if step.crosses_lanes and not step.name.startswith("v_mbcnt"):  # That reads only a scalar mask of other lanes.
         return UNKNOWN if lanes.any() else KNOWN
     return marks_of(lanes if waves.active is None or step.unit == "scalar" else lanes & waves.active)
 
