@@ -74,6 +74,7 @@ class Result:
     `load_bits` is the width at which most bytes are loaded. `rules_not_run` are those that its front end cannot run.
     `accepted` has the rule and the line of each finding that a comment `rooflab: ignore[RULE]` leaves out.
     A dry run with no error has a `census` if its Mode asks for one.
+    `repeated_loops` has the lines of the loops that ran for more than one iteration.
     """
 
     machine_code: Kernel = field(repr=False, compare=False)
@@ -86,6 +87,7 @@ class Result:
     rules_not_run: tuple[str, ...] = ()
     accepted: tuple[tuple[str, Place], ...] = ()
     census: Census | None = field(default=None, repr=False, compare=False)
+    repeated_loops: frozenset[Place] = field(default=frozenset(), repr=False, compare=False)
 
     @property
     def errors(self) -> list[Finding]:
@@ -116,7 +118,7 @@ def examine(
     faults = [*static_faults(kernel, dispatch, figures, target, front_end), *front_end.faults(figures)]
     findings = [Finding.of(fault, kernel) for fault in faults]
 
-    observed, loaded, work = Observed(), None, None
+    observed, loaded, work, loops = Observed(), None, None, frozenset[Place]()
     if memory is not None and min(dispatch.grid) > 0 and all(each.rule not in REFUSALS for each in findings):
         assert isinstance(gpu, Gpu)
         held = residency(kernel, figures, waves, front_end.triton)
@@ -126,6 +128,7 @@ def examine(
         observed, faults = _observed(execution), execution.findings.faults
         if not execution.stopped:
             loaded = {index: each.read_bytes for index, each in execution.trace.usage.items()}
+            loops = execution.trace.repeated_loops(setup.code)
             faults += costly_faults(setup, execution, gpu)
             if execution.trace.path and held and resident:
                 work = work_of(setup, front_end, execution.trace, resident, target.xcds)
@@ -144,8 +147,9 @@ def examine(
     if work and isinstance(gpu, Gpu):
         prediction, findings = predict(work, gpu, findings)
     result = Result(
-        kernel, name, figures, observed, prediction, worst_first(findings), load_bits, front_end.rules_not_run, accepted
-    )
+        kernel, name, figures, observed, prediction, worst_first(findings), load_bits, front_end.rules_not_run,
+        accepted, repeated_loops=loops,
+    )  # fmt: skip
     if mode.dry and mode.takes_census and observed.counters and not result.errors:
         return replace(result, census=take_census(setup, front_end))
     return result

@@ -163,6 +163,7 @@ class DistinctLaunches(list[Launch]):
         accepted = tuple(each for each in launch.accepted if each not in old.accepted)
         observed = replace(old.observed, unchecked=old.observed.unchecked + unchecked)
         merged = replace(old, calls=old.calls + launch.calls, observed=observed, accepted=old.accepted + accepted)
+        merged = replace(merged, repeated_loops=old.repeated_loops | launch.repeated_loops)
         self[number] = merged.with_findings(findings) if findings else merged
         return bool(findings or unchecked or accepted)
 

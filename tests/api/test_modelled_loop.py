@@ -10,8 +10,11 @@ import triton
 import triton.language as tl
 
 import rooflab
+from rooflab.api import trial_runs
 from rooflab.api.trial import _append
 from rooflab.errors import RooflabError
+from rooflab.measure.amounts import code_run
+from rooflab.measure.stages import Stage
 from rooflab.predict.constants import MODEL_VERSION
 from rooflab.store.trials import TrialLog
 
@@ -68,7 +71,7 @@ def test_a_scripts_check_must_be_real_and_an_older_models_time_is_not_trusted(tm
 
     assert rooflab.trial(write(path, block=2048), FULL, gpu="mi300x", arguments=[1000]).verdict == "keep"
     unchecked = trial(block=4096, factor=3, check="")
-    assert (unchecked.verdict, unchecked.outcome) == ("revert", "incomplete") and "spoilt" in unchecked.reason
+    assert (unchecked.verdict, unchecked.outcome) == ("revert", "incomplete") and "wrong results" in unchecked.reason
     assert "AssertionError" in trial(block=4096, factor=3).reason
 
     log = tmp_path / "double.trials" / "log.jsonl"
@@ -134,7 +137,103 @@ def test_products_that_are_left_out_or_narrowed_only_at_full_size(tmp_path):
     assert trial().verdict == "keep"
     assert "it multiplies 50% of what trial 1 does" in trial(parts=2).reason
     narrowed = trial(narrowing="a, b = a.to(tl.float8e4b8), b.to(tl.float8e4b8)")
-    assert "a matrix product of fp8 in matmul runs only at full size" in narrowed.reason
+    assert narrowed.verdict == "revert" and "fp8" in " ".join(
+        code_run(rooflab.inspect(tmp_path / "mm.py", 2048, gpu="mi300x").compiled)
+    )
+
+
+PERSISTENT = """
+import sys
+import torch, triton, triton.language as tl
+
+@triton.jit
+def sums(x_ptr, y_ptr, R, C, BLOCK: tl.constexpr):
+    cols, total = tl.arange(0, BLOCK), 0.0
+    for row in range(tl.program_id(0), R, tl.num_programs(0)):
+        total {assign} tl.sum(tl.load(x_ptr + row * C + cols, cols < C, 0))
+        tl.store(y_ptr + row, total)
+
+SIZES = {{"small": {{"R": 5, "C": 16}}, "large": {{"R": 2**16, "C": 2**12 + 16}}}}
+
+def make_inputs(R, C):
+    return [torch.rand(R, C, device="cuda")]
+
+def reference(x):
+    return x.sum(1)
+
+def {name}(x):
+    x, y = x.contiguous(), x.new_empty(len(x))
+    sums[(min(len(x), {programs}),)](x, y, *x.shape, triton.next_power_of_2(x.shape[1]))
+    return y
+
+if __name__ == "__main__":
+    [x] = make_inputs(*map(int, sys.argv[1:]))
+    torch.testing.assert_close({name}(x), reference(x))
+"""
+
+
+@pytest.mark.wide
+def test_a_loop_that_repeats_only_at_full_size_needs_a_script_to_be_emulated_at_a_larger_size(tmp_path):
+    def trial(*arguments, assign="=", programs=2048):
+        (path := tmp_path / "sums.py").write_text(
+            PERSISTENT.format(assign=assign, programs=programs, name="f"), "utf-8"
+        )
+        return rooflab.trial(path, "65536 4112", gpu="mi300x", arguments=arguments)
+
+    assert trial(100, 16, programs=64).verdict == "keep"
+    unchecked = trial(assign="+=")
+    assert unchecked.outcome == "incomplete" and "a second iteration of the loop at sums.py:8" in unchecked.reason
+    assert "emulation with `2100 16` failed" in trial(2100, 16, assign="+=").reason
+    assert trial(2100, 16).verdict == "keep"
+
+
+@pytest.mark.wide
+def test_a_candidate_is_emulated_at_a_size_where_its_loops_repeat(tmp_path):
+    def trial(assign):
+        source = PERSISTENT.format(assign=assign, programs=2**15, name="kernel_fn")
+        (path := tmp_path / "sums.py").write_text(source.replace('"R": 2**16', '"R": 64'), "utf-8")
+        return rooflab.trial(path, "R=65536,C=4112", "fp32", gpu="mi300x")
+
+    assert "values at R=65536,C=16 failed" in trial("+=").reason
+    right = trial("=")
+    assert right.verdict == "keep" and "values at R=65536,C=16 are right" in right.reason
+
+
+@pytest.mark.wide
+def test_a_saving_that_a_loose_check_allows_is_named_and_needs_its_emulation_to_end(tmp_path, monkeypatch):
+    path, check = tmp_path / "double.py", "torch.testing.assert_close(y[:-1], 2 * x[:-1])"
+    assert rooflab.trial(write(path, check=check), str(2**23 + 1), gpu="mi300x", arguments=[4097]).verdict == "keep"
+    write(path, block=2048, grid="len(x) // 2048", check=check)
+    stage_of, timed_out = trial_runs.stage_of, Stage(trial_runs.VALUES, "not run", "still running (see --timeout)")
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            trial_runs, "stage_of", lambda name, run: timed_out if name == timed_out.name else stage_of(name, run)
+        )
+        assert rooflab.trial(path).outcome == "incomplete"
+    short = rooflab.trial(path)
+    assert short.verdict == "keep" and "do not write 2 bytes of their tensors: make sure" in short.reason
+
+
+def test_an_axis_of_the_grid_is_covered_only_where_it_has_two_programs():
+    def launch(splits):
+        x = torch.empty(64, device="cuda")
+        negate[1, splits](x, torch.empty_like(x), 64, 1)
+
+    one, two = (code_run(rooflab.inspect(launch, splits, gpu="mi300x").compiled) for splits in (1, 2))
+    assert two.keys() - one.keys() == {"a second workgroup on axis 1 of negate's grid"}
+
+
+def test_a_shuffle_and_one_atomic_a_wave_has_a_predicted_time(tmp_path, hip_compiler):
+    tree = (EXAMPLES / "reduce" / "1_tree.hip").read_text("utf-8")
+    shuffles = """float mine = i < count ? x[i] : 0;
+  for (int half = 32; half; half /= 2) mine += __shfl_down(mine, half);
+  if (threadIdx.x % 64 == 0) atomicAdd(total, mine);
+"""
+    start, end = tree.index("parts[threadIdx.x] = "), tree.index("}\n\nvoid sum")
+    (tmp_path / "sum.hip").write_text(tree[:start] + shuffles + tree[end:], "utf-8")
+    shutil.copy(EXAMPLES / "reduce" / "check.h", tmp_path)
+    [launch] = rooflab.inspect(tmp_path / "sum.hip", 2**19, gpu="mi300x").launches
+    assert launch["predicted_us"] and not launch["unchecked"]
 
 
 def test_measured_and_modelled_trials_never_share_a_log(tmp_path):

@@ -83,6 +83,12 @@ def levels(n, block):
         sums[(len(x) // block,)](x, x := new(len(x) // block), block)
 
 
+def two_stages(n):
+    """The second stage is one program, which suffices only at the small size."""
+    sums[(n // 64,)](new(n), parts := new(n // 64), 64)
+    sums[(1,)](parts, new(1), SMALL // 64)
+
+
 def padded(n, spare):
     copy(new(2 * n), new(2 * n), n + spare)
 
@@ -100,6 +106,7 @@ def judged(first, edit):
         (whole, lambda n: copy(new(n), new(n), n - (n == FULL)), "do not read 4 bytes"),
         (whole, lambda n: whole(min(n, FULL - 1024)), "read 4,096 fewer bytes"),
         (whole, lambda n: chunks(n, step=0), "read 25% as much data"),
+        (lambda n: levels(n, 32), two_stages, "never read 65,024 bytes"),
         (steps, lambda n: steps(n, 9 if n == FULL else 10), "are launched 9 times, not 10"),
         (steps, lambda n: steps(n, 1 if n == FULL else 5), "are launched 1 time, not 10"),
     ],

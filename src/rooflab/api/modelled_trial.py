@@ -1,10 +1,12 @@
 """A trial without the card: right by emulation, all the work done at full size, and faster by prediction."""
 
 import contextlib
+import math
 import modulefinder
 import shlex
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rooflab.api import programs
@@ -17,6 +19,7 @@ from rooflab.api.trial_runs import (
     stage_of,
     values_at_full_size,
 )
+from rooflab.backends.advice import three_digits
 from rooflab.errors import RooflabError
 from rooflab.files import decode
 from rooflab.frontends.hip.sources import with_headers
@@ -27,6 +30,7 @@ from rooflab.measure.amounts import (
     amounts_of,
     code_run,
     matrix_flops,
+    savings,
     skipped_data,
     unproven_saving,
 )
@@ -97,17 +101,17 @@ def _fewer_products(work: Amounts, kept: Sequence[Entry]) -> Stage | None:
     what = f"at full size it multiplies {done / wanted:.0%} of what"
     if first["needed_flops"]:
         return Stage(_WORK, "failed", f"it skips work: {what} the operation needs")
-    remedy = "if that is meant, start anew with --log DIR"
-    return Stage(_WORK, "not run", f"{what} trial {kept[-1].trial} does, which no check of values supports; {remedy}")
+    what += f" trial {kept[-1].trial} does, but at the emulated size it multiplies no less"
+    return Stage(_WORK, "not run", f"{what}; if you meant that, start anew with --log DIR")
 
 
 def _skipped(asked: Asked, log: TrialLog, settings: Row, checked: Checked, work: Amounts) -> Stage | None:
     """Why a version cannot be taken to do all that the kept ones do."""
     if not (kept := log.kept()):
         return None
-    if work.keys() - kept[0].work.keys():
-        raise RooflabError(f"{log.path} lacks the work of trial {kept[0].trial}; start anew with --log DIR")
-    first, beside = kept[0].work, f"at full size, beside trial {kept[0].trial}, its kernels"
+    if work.keys() - kept[0].work.keys() - {"unused"}:  # Older logs lack that one.
+        raise RooflabError(f"{log.path} lacks trial {kept[0].trial}'s counts of work; start anew with --log DIR")
+    first, compared = kept[0].work, f"at full size, compared with trial {kept[0].trial}, its kernels"
 
     def when_emulated() -> list[Amounts]:
         progress(f"it does less than trial {kept[0].trial}: comparing the two at the size that was emulated")
@@ -115,12 +119,21 @@ def _skipped(asked: Asked, log: TrialLog, settings: Row, checked: Checked, work:
         return [amounts_of(inspected(asked, checked.small, settings["dtype"], each).censuses) for each in versions]
 
     if what := skipped_data(work, first, max(0, first["torch_bytes"] - work["torch_bytes"])):
-        return Stage(_WORK, "failed", f"it skips work: {beside} {what}")
+        return Stage(_WORK, "failed", f"it skips work: {compared} {what}")
     if stage := _fewer_products(work, kept):
         return stage
     if what := unproven_saving(work, first, when_emulated):
-        return Stage(_WORK, "failed", f"it skips work: {beside} {what}, and the emulated size has no such saving")
+        return Stage(_WORK, "failed", f"it skips work: {compared} {what}; at the emulated size they skip no such work")
     return None
+
+
+def _work_left_out(work: Amounts, first: Amounts) -> list[str]:
+    """The savings that were accepted. Only a check of values supports them, and its tolerance may hide a fault."""
+    less = [what for kind, what in savings(work, first).items() if kind in ("read", "written")]
+    done, wanted = work["matrix_flops"], min(first["matrix_flops"], first["needed_flops"] or math.inf)
+    if 0 < done < ALL_THE_WORK * wanted:
+        less.append(f"multiply {done / wanted:.0%} as much")
+    return less
 
 
 def _roof_us(asked: Asked, dtype: str | None, checked: Checked, report: Inspection, totals: Totals) -> float:
@@ -143,9 +156,12 @@ def _decide(asked: Asked, log: TrialLog, settings: Row, checked: Checked, report
         "pct_roof": 100 * roof_us / time_us, "model": _model(report), "torch_us": _torch_us(report),
     }  # fmt: skip
     if first is None:
-        return figures | {"verdict": "keep", "reason": f"the first version that passes: {time_us:.3g} µs predicted"}
+        return figures | {
+            "verdict": "keep",
+            "reason": f"the first version that passes: {three_digits(time_us)} µs predicted",
+        }
     best_us = _best_us(asked, log, settings, _model(report))
-    speedup, times = best_us / time_us, f"{time_us:.3g} µs against {best_us:.3g}"
+    speedup, times = best_us / time_us, f"{three_digits(time_us)} µs against {three_digits(best_us)}"
     if 1 / SMALLEST_GAIN < speedup < SMALLEST_GAIN:
         reason = f"too close to call: {times} predicted, and a win needs {SMALLEST_GAIN:g}x"
     else:
@@ -155,23 +171,25 @@ def _decide(asked: Asked, log: TrialLog, settings: Row, checked: Checked, report
     return figures | {"best_us": best_us, "speedup": speedup, "verdict": verdict, "reason": reason}
 
 
-def _check_script(asked: Asked, first: Entry | None) -> tuple[list[Stage], Row, Checked]:
+def _check_script(asked: Asked, kept: Sequence[Entry]) -> tuple[list[Stage], Row, Checked]:
+    """It is always emulated with the first version's arguments, so other arguments can only add to the check."""
     if asked.dtype or not isinstance(asked.size, str | None):
         raise RooflabError(
-            f"{asked.path} is no candidate: --size takes its arguments at full size, and --dtype nothing"
+            f"{asked.path} has no kernel_fn, so --dtype does not apply, and --size is its arguments at full size"
         )
-    small = shlex.join(asked.arguments)
+    first, latest = next(iter(kept), None), list(asked.arguments or (kept[-1].arguments if kept else ()))
+    original = first.arguments if first else latest
+    small = shlex.join(original)
     size = asked.size if asked.size is not None else first.size if first else small
-    settings = {
-        "kernel": asked.path.name,
-        "size": size,
-        "dtype": None,
-        "gpu": asked.gpu.id,
-        "arguments": asked.arguments,
-    }
-    check_same(settings, first)
-    stages, report = check_script(asked)
-    return stages, settings, Checked(code_run(report.compiled), small, emulated_flops=matrix_flops(made_by(report)))
+    check_same(settings := {"kernel": asked.path.name, "size": size, "dtype": None, "gpu": asked.gpu.id}, first)
+    stages, report = check_script(asked._replace(arguments=original))
+    code = code_run(report.compiled)
+    if latest != original and not first_fault(stages):
+        more, other = check_script(asked._replace(arguments=latest))
+        stages += [replace(each, name=f"{each.name} with `{shlex.join(latest)}`") for each in more]
+        code |= code_run(other.compiled)
+    checked = Checked(code, small, emulated_flops=matrix_flops(made_by(report)))
+    return stages, settings | {"arguments": latest}, checked
 
 
 def _at_full_size(
@@ -181,9 +199,6 @@ def _at_full_size(
     progress("a dry run at full size, which computes no values")
     report = inspected(asked, settings["size"], settings["dtype"])
     stages = [stage_of("dry run at full size", report)]
-    if unseen := [each for each in code_run(each for each, _ in made_by(report)) if each not in checked.code]:
-        what = f"{unseen[0]} runs only at full size, so its values were not checked; emulate a size that reaches it"
-        stages.append(Stage("emulation", "not run", what))
     if isinstance(totals := totals_of(report, asked.gpu), str):
         return [*stages, Stage("prediction", "not run", totals)], {}
     work = _work(report, checked)
@@ -192,10 +207,17 @@ def _at_full_size(
     if first_fault(stages):
         return stages, {}
     row = _decide(asked, log, settings, checked, report, totals)
+    kept = log.kept()
+    less = _work_left_out(work, kept[0].work) if kept else []
     if row["verdict"] == "keep" and checked.small not in (settings["size"], checked.full):
-        stages.append(values := values_at_full_size(asked, candidate, log, settings, checked, report))
-        if values.status == "skipped":
-            row["reason"] += f"; its {values.name} were not checked: {values.detail}"
+        full, *smaller = values_at_full_size(asked, candidate, log, settings, checked, report, bool(less))
+        stages += [full, *smaller]
+        if full.status == "skipped":
+            row["reason"] += f"; its {full.name} were not checked: {full.detail}"
+            row["reason"] += "".join(f"; its {each.name} are right" for each in smaller)
+    if row["verdict"] == "keep" and less:
+        what = f"compared with trial {kept[0].trial}, its kernels {' and '.join(less)}"
+        row["reason"] += f"; {what}: make sure that you meant that"
     kernels = Counter[str]()
     for launch, calls in made_by(report):
         kernels[launch.kernel] += calls
@@ -208,14 +230,13 @@ def modelled_trial(asked: Asked, content: bytes, log: TrialLog) -> tuple[list[St
     is_program = programs.kind_of(asked.path) == "sources"
     if not is_program:
         require_triton()
-    if not is_program and (first.dtype if first else b"kernel_fn" in content):
+    if not is_program and (first.dtype if first else "kernel_fn" in decode(content)):
         if asked.arguments or asked.cflags:
             raise RooflabError(f"{asked.path} is a candidate, which takes --size and --dtype, and nothing after `--`")
         candidate = Subject(str(asked.path), decode(content))
         stages, settings, checked = check_candidate(asked, candidate, log)
     else:
-        asked = asked._replace(arguments=list(asked.arguments or (first.arguments if first else ())))
-        stages, settings, checked = _check_script(asked, first)
+        stages, settings, checked = _check_script(asked, log.kept())
     later, figures = ([], {}) if first_fault(stages) else _at_full_size(asked, candidate, log, settings, checked)
     row = {"gpu": asked.gpu.id, "evidence": "modelled"} | settings
     fault = first_fault(stages + later)

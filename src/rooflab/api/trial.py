@@ -38,7 +38,8 @@ _COLUMNS = {
 
 def _changed_imports(path: Path, entry: Entry) -> str | None:
     changed = entry.changed_imports(path)
-    return f"{', '.join(changed)} changed since trial {entry.trial}, and only {path} has copies" if changed else None
+    names = ", ".join(changed)
+    return f"{names} changed since trial {entry.trial}, and the log has copies only of {path}" if changed else None
 
 
 def _restore(path: Path, log: TrialLog) -> Report:
@@ -169,7 +170,7 @@ def trial(
         raise RooflabError(f"trial takes a file that you edit, not {file}; `rooflab tune` is for built-in kernels")
     content, note = path.read_bytes(), note.encode(errors="replace").decode()  # A shell may pass any bytes.
     modelled_for = next((each.gpu for each in history.entries() if each.evidence == "modelled"), None)
-    if modelled_for or (gpu and (kind_of(path) or b"kernel_fn" not in content)):
+    if modelled_for or (gpu and (kind_of(path) or "kernel_fn" not in decode(content))):
         card: Card = example_gpu(gpu or modelled_for or "")
     else:
         require_triton()

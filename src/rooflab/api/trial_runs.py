@@ -13,15 +13,16 @@ from rooflab.backends.base import Settings
 from rooflab.explain.questions import Questions
 from rooflab.files import decode
 from rooflab.hardware import Gpu
-from rooflab.kernels.workload import Shape, Workload
+from rooflab.kernels.workload import Shape, Workload, size_label
+from rooflab.measure.amounts import code_run
 from rooflab.measure.candidate import Subject
 from rooflab.measure.cases import Case
-from rooflab.measure.full_size import takes_too_long
+from rooflab.measure.full_size import smallest_that_runs, takes_too_long
 from rooflab.measure.own_operation import against_first
 from rooflab.measure.runner import running_on
 from rooflab.measure.stages import Stage, check_once, gather, results_of, stages_of
 from rooflab.measure.trials import load_kept, settings_of
-from rooflab.process import Died
+from rooflab.process import Died, Job
 from rooflab.progress import progress
 from rooflab.report.inspection import Inspection
 from rooflab.report.totals import made_by
@@ -29,6 +30,7 @@ from rooflab.store.row import Row
 from rooflab.store.trials import Entry, TrialLog
 
 VALUES = "values at full size"
+_TIMED_OUT = "(see --timeout)"
 
 
 class Asked(NamedTuple):
@@ -92,16 +94,18 @@ def inspected(asked: Asked, size: Any, dtype: str | None, content: bytes | None 
     return examined(asked, settings, (), size, dtype) if dtype else examined(asked, settings, shlex.split(size))
 
 
+def _notices_wrong_results(asked: Asked) -> bool:
+    progress("running it again with wrong results from its kernels, which its check must notice")
+    spoiling = Settings(emulate=True, all_configs=False, questions=Questions(spoils=True))
+    return not examined(asked, spoiling, asked.arguments).passed
+
+
 def check_script(asked: Asked) -> tuple[list[Stage], Inspection]:
-    """Its own check decides, so that must notice when the kernels' results are spoilt."""
+    """Its own check decides, so that must notice when the kernels' results are made wrong."""
     report = examined(asked, Settings(emulate=True), asked.arguments)
     stages = [stage_of("emulation", report)]
-    spoiling = Settings(emulate=True, all_configs=False, questions=Questions(spoils=True))
-    if not report.passed:
-        return stages, report
-    progress("running it again with its kernels' results spoilt, which its check must notice")
-    if examined(asked, spoiling, asked.arguments).passed:
-        what = "it also passes when its kernels' results are spoilt; make it compare them with a reference, and fail"
+    if report.passed and not _notices_wrong_results(asked):
+        what = "it passes even with wrong results from its kernels; make it fail when they differ from a reference"
         stages.append(Stage("its own check", "not run", what))
     return stages, report
 
@@ -145,22 +149,67 @@ def _candidates_values(subject: Subject, original: Subject | None, case: Case, g
         yield check_once(VALUES, _with_reference(subject.load(), original), case, runner)
 
 
+def _candidates_code(
+    subject: Subject, original: Subject | None, code: Sequence[str], dtype: str, checked: Checked, gpu: Gpu
+) -> Iterator[Stage]:
+    """Emulates the smallest size that runs this `code`. It yields nothing if there is none to emulate."""
+    assert checked.full and not isinstance(checked.small, str)
+    if shape := smallest_that_runs(code, subject.load, dtype, gpu, checked.small, checked.full):
+        progress(f"emulating {size_label(shape)}, which runs {code[0]}")
+        with running_on(gpu, any_size=True) as runner:
+            workload = _with_reference(subject.load(), original)
+            stage = check_once(f"values at {size_label(shape)}", workload, Case(shape, dtype, derived=True), runner)
+        if stage.status == "failed" or (stage.cases and runner.code.issuperset(code)):
+            yield stage
+
+
+def _stage_from(job: Job, subject: Subject, asked: Asked) -> Stage:
+    try:
+        stages = list(results_of(job, subject, asked.gpu, asked.timeout_s))
+    except Died as death:
+        return Stage(
+            VALUES,
+            "not run",
+            f"it was still running after {asked.timeout_s:g} s {_TIMED_OUT}" if death.hung else str(death),
+        )
+    return stages[0] if stages else Stage(VALUES, "not run", "no smaller size that runs it could be emulated")
+
+
 def values_at_full_size(
-    asked: Asked, subject: Subject | None, log: TrialLog, settings: Row, checked: Checked, dry: Inspection
-) -> Stage:
-    """Emulates the timed size too, if its `dry` run shows that to be quick. `subject` is None for a script."""
+    asked: Asked, subject: Subject | None, log: TrialLog, settings: Row, checked: Checked, dry: Inspection,
+    does_less: bool,
+) -> list[Stage]:  # fmt: skip
+    """Emulates the timed size too, if its `dry` run shows that to be quick. `subject` is None for a script.
+
+    If it is not, any code that runs only at that size has to be emulated at another. `does_less` says
+    that it does less work than the first version.
+    """
+    unseen = [each for each in code_run(launch for launch, _ in made_by(dry)) if each not in checked.code]
     tensors = {each.number: each.nbytes for census in dry.censuses for each in census.touched}
+    original = subject and _original(subject, log)
     if takes_too_long(made_by(dry), sum(tensors.values())):
-        return Stage(VALUES, "skipped", "it would take too long to emulate")
-    progress("emulating it at full size")
-    if subject is None:
-        report = examined(asked, Settings(emulate=True, all_configs=False), shlex.split(settings["size"]))
-        stage = stage_of(VALUES, report)
+        stage = Stage(VALUES, "not run", "it would take too long to emulate")
+    elif subject is None:
+        progress("emulating it at full size")
+        full = asked._replace(arguments=shlex.split(settings["size"]))
+        stage = stage_of(VALUES, examined(full, Settings(emulate=True, all_configs=False), full.arguments))
+        if unseen and stage.status == "passed" and not _notices_wrong_results(full):
+            stage = Stage(VALUES, "not run", "at that size it passes even with wrong results")
     else:
+        progress("emulating it at full size")
         case = Case(checked.full or {}, settings["dtype"])
-        job = functools.partial(_candidates_values, subject, _original(subject, log), case, asked.gpu)
-        try:
-            [stage] = results_of(job, subject, asked.gpu, asked.timeout_s)
-        except Died as death:
-            stage = Stage(VALUES, "not run", str(death))
-    return Stage(VALUES, "skipped", stage.detail) if stage.status == "not run" else stage
+        stage = _stage_from(functools.partial(_candidates_values, subject, original, case, asked.gpu), subject, asked)
+    # A saving is accepted on trust only where the size rules out a check, and not because this machine was busy.
+    if stage.status in ("passed", "failed") or (does_less and _TIMED_OUT in stage.detail):
+        return [stage]
+    skipped = Stage(VALUES, "skipped", stage.detail)
+    if not unseen:
+        return [skipped]
+    remedy = "repeat this trial with larger arguments after `--`, large enough to run it"
+    if subject:
+        job = functools.partial(_candidates_code, subject, original, unseen, settings["dtype"], checked, asked.gpu)
+        if (between := _stage_from(job, subject, asked)).status in ("passed", "failed"):
+            return [skipped, between]
+        remedy = f"{between.detail}, so try a smaller --size with another --log, or run the trial on the card"
+    what = f"{unseen[0]} runs only at full size, where values were not checked ({stage.detail})"
+    return [skipped, Stage("emulation", "not run", f"{what}; {remedy}")]

@@ -35,9 +35,14 @@ _FIXES = {
     "lds": "move less through LDS: take larger tiles, keep values in registers, or reduce within a wave first",
     "cache": "load the same bytes less often: take larger tiles, or order the {group}s so that neighbours share them",
     "memory": "read and write each byte once: keep what is used again in registers or LDS, or use a narrower type",
-    "atomics": "make fewer atomics on each address: let each {group} add up more of the data, and make one for it all",
+    "atomics": "make fewer atomics on each address: let each {group} add up more of the data, then make one atomic",
     "spills": "keep fewer values live, as with smaller tiles",
 }
+
+
+def three_digits(value: float) -> str:
+    """Such as 1,290, where the format `g` would write 1.29e+03."""
+    return f"{float(f'{value:.3g}'):,.12g}"
 
 
 def _is_slow(launch: Launch) -> bool:
@@ -89,7 +94,7 @@ def _best_option(launch: Launch, variants: Variants) -> tuple[str, Launch] | Non
 
 def _note(launch: Launch, cost: str, fix: str) -> Finding:
     prediction, lines = launch.prediction, launch.prediction.costliest_lines
-    times = f"{launch.predicted_us:.3g} µs, against a floor of {prediction.floor_us:.3g}"
+    times = f"{three_digits(launch.predicted_us)} µs, against a floor of {three_digits(launch.floor_us)}"
     place = Place(lines[0]["file"], lines[0]["line"]) if lines else None
     message = f"it is predicted to take {times}, and is bound by {prediction.predicted_bound}"
     return Finding.of(Fault("slow-launch", place, message, cost, fix), launch.machine_code)
@@ -98,11 +103,11 @@ def _note(launch: Launch, cost: str, fix: str) -> Finding:
 def _with_better(launch: Launch, option: str, better: Launch) -> Launch:
     """An option that ends the spills becomes their finding's fix."""
     findings, saved = list(launch.findings), launch.predicted_us - better.predicted_us
-    fix = f"launch it with {option}, which is predicted to take {better.predicted_us:.3g} µs"
+    fix = f"launch it with {option}, which is predicted to take {three_digits(better.predicted_us)} µs"
     if spills := [each for each in findings if each.rule == "spills" and not better.figures.spills]:
         findings[findings.index(spills[0])] = replace(spills[0], fix=fix, cost_us=saved)
     else:
-        cost = f"it is {launch.predicted_us / better.predicted_us:.2g}x slower than with that change"
+        cost = f"it is {launch.predicted_us / better.predicted_us:.1f}x slower than with that change"
         findings.append(replace(_note(launch, cost, fix), cost_us=saved))
     return replace(launch, findings=worst_first(findings))
 
@@ -115,6 +120,6 @@ def advised(launch: Launch, variants: Variants | None = None) -> Launch:
     if any((each.cost_us or 0) >= _EXPLAINED * launch.predicted_us for each in launch.findings):
         return launch
     fix = _FIXES.get(launch.predicted_bound, _FIXES["latency"]).format(group="program" if launch.triton else "block")
-    cost = f"at most {launch.predicted_us - launch.floor_us:.3g} µs a call can be gained"
-    cost += "; nearby launch options were compiled, and gain too little to tell" * bool(variants)
+    cost = f"at most {three_digits(launch.predicted_us - launch.floor_us)} µs a call can be gained"
+    cost += "; other launch options were compiled, and none is clearly faster" * bool(variants)
     return launch.with_findings([_note(launch, cost, fix)])

@@ -1,10 +1,12 @@
 """What a run counts: totals for the report, and the trace that the time model reads."""
 
+import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rooflab.emulator.code import Block
+from rooflab.emulator.code import Block, Code
 from rooflab.emulator.memory import Allocation
 from rooflab.isa.places import Place
 
@@ -68,3 +70,18 @@ class Trace:
     workgroups: list[tuple[int, float, int]] = field(default_factory=list)
     guesses: list[Guess] = field(default_factory=list)
     known_loads: set[int] = field(default_factory=set)
+
+    def repeated_loops(self, code: Code) -> frozenset[Place]:
+        """The lines of the loops that some wave ran for more than one iteration, other than by a dry run's guess."""
+
+        def executions(indices: Iterable[int]) -> float:
+            return sum(count for index in indices for block, count in self.blocks.items() if index in block.indices)
+
+        flow, places = code.flow, set()
+        for header, loop in flow.loops.items():
+            # Both count every entry to the loop, and perhaps waves that go around it.
+            before = (flow.blocks[start][-1] for start in flow.before[header] if start not in loop.blocks)
+            entries = min(executions(before) or math.inf, executions(loop.exits) or math.inf)
+            if executions([header]) > entries + 0.5:
+                places.add(code.instructions[flow.last_branch(loop)].place)
+        return frozenset(places - {guess.place for guess in self.guesses if guess.is_count})

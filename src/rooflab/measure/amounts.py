@@ -24,9 +24,10 @@ def amounts_of(calls: Sequence[Census]) -> dict[str, float]:
     """The bytes of inputs that are `read` and of outputs that are `written`, each once, and those of the same tensors
     that stay `unread` and `unwritten`. What one launch writes and another reads is neither: fusing them removes it.
 
-    `all_read` and `all_written` add up every tensor over all the `launches`.
+    `all_read` and `all_written` add up every tensor over all the `launches`. `unused` counts the bytes that were
+    written to a tensor which a later launch reads, and that no launch reads.
     """
-    amounts = dict.fromkeys(("read", "written", "unread", "unwritten", "all_read", "all_written"), 0.0)
+    amounts = dict.fromkeys(("read", "written", "unread", "unwritten", "all_read", "all_written", "unused"), 0.0)
     uses: dict[int, list[tuple[int, Touched]]] = defaultdict(list)
     for call, census in enumerate(calls):
         for each in census.touched:
@@ -41,6 +42,9 @@ def amounts_of(calls: Sequence[Census]) -> dict[str, float]:
             covered = length(joined(each.runs for _, each in of_tensor if each.writes == (use == "written")))
             amounts[use] += covered
             amounts[f"un{use}"] += of_tensor[0][1].nbytes - covered
+        if writers and not is_output:
+            read = joined(each.runs for _, each in of_tensor if not each.writes)
+            amounts["unused"] += length(joined(each.runs for _, each in of_tensor)) - length(read)
     return amounts | {"launches": len(calls)}
 
 
@@ -56,7 +60,7 @@ def skipped_data(new: Amounts, first: Amounts, spared: float = 0) -> str | None:
     return None
 
 
-def _savings(new: Amounts, first: Amounts) -> dict[str, str]:
+def savings(new: Amounts, first: Amounts) -> dict[str, str]:
     """Each way in which `new` uses less data, however slightly, and the words for it."""
     found = {}
     for use, verb in (("read", "read"), ("written", "write")):
@@ -64,6 +68,8 @@ def _savings(new: Amounts, first: Amounts) -> dict[str, str]:
             found[use] = f"do not {verb} {more:,.0f} bytes of their tensors"
     if (fewer := first["read"] - new["read"]) > 0:
         found["input"] = f"read {fewer:,.0f} fewer bytes"
+    if (more := new["unused"] - first.get("unused", 0)) > 0:
+        found["unused"] = f"never read {more:,.0f} bytes that one of them wrote for the next"
     return found
 
 
@@ -73,8 +79,8 @@ def unproven_saving(new: Amounts, first: Amounts, when_emulated: Callable[[], Se
     A saving that is also made there has had its values checked: padding that is no longer read, or fused launches.
     """
     small = functools.cache(when_emulated)
-    for kind, what in _savings(new, first).items():
-        if kind not in _savings(*small()):
+    for kind, what in savings(new, first).items():
+        if kind not in savings(*small()):
             return what
 
     def shares(pair: Sequence[Amounts]) -> list[float]:
@@ -92,14 +98,22 @@ def unproven_saving(new: Amounts, first: Amounts, when_emulated: Callable[[], Se
 
 def _parts(launch: Launch) -> Iterator[str]:
     yield launch.kernel
+    for axis, count in enumerate(launch.request.grid or ()):
+        if count > 1:
+            yield f"a second workgroup on axis {axis} of {launch.kernel}'s grid"
     for line in launch.observed.counters_by_line:
         if line["line"] and (line["read_bytes"] or line["write_bytes"] or line["instructions"]["matrix"]):
             yield f"{Path(line['file']).name}:{line['line']}"
+    for file, number in sorted(launch.repeated_loops):
+        where = f"the loop at {Path(file).name}:{number}" if number else f"a loop in {launch.kernel}"
+        yield f"a second iteration of {where}"
     if launch.figures.matrix_instructions:
         dtypes = {matrix_cycles(each, launch.architecture)[1] for each in launch.instructions}
         yield from (f"a matrix product of {each} in {launch.kernel}" for each in sorted(dtypes - {""}))
 
 
 def code_run(launches: Iterable[Launch]) -> dict[str, None]:
-    """Names for the kernels that ran, their lines that load, store or multiply matrices, and those products' types."""
+    """Names for the kernels that ran, their lines that load, store or multiply matrices, their loops that repeated,
+    the axes of their grids that are longer than 1, and the types of their matrix products.
+    """
     return dict.fromkeys(part for launch in launches if launch.counters for part in _parts(launch))

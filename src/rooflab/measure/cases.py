@@ -103,7 +103,7 @@ def shrunk(workload: Workload, shape: Shape) -> Shape:
     return axes
 
 
-def _halved(length: int) -> int:
+def halved(length: int) -> int:
     """About half of a long axis, with the same remainder for every block of up to an eighth of it."""
     block = 1 << max(0, length.bit_length() - 4)
     return length // block // 2 * block + length % block
@@ -114,7 +114,7 @@ def cut_down(workload: Workload, case: Case) -> list[Case]:
     small = workload.check_sizes[0]
     longer = [axis for axis in small if case.shape[axis] > small[axis]]
     if len(longer) == 1:
-        shapes = [{**case.shape, longer[0]: _halved(case.shape[longer[0]])}]
+        shapes = [{**case.shape, longer[0]: halved(case.shape[longer[0]])}]
     else:
         shapes = [{**small, axis: case.shape[axis]} for axis in longer]
     return [replace(case, shape=shape, derived=True) for shape in shapes]
@@ -128,7 +128,7 @@ def _long_axes(workload: Workload, tried: list[Shape]) -> Iterator[Shape]:
         while shape[axis] > small[axis] and (
             workload.bytes(shape, 2) > 4 * _EMULATED_BYTES or workload.flops(shape) > _MOST_FLOPS
         ):
-            shape[axis] = _halved(shape[axis])
+            shape[axis] = halved(shape[axis])
         if shape[axis] > max(size[axis] for size in tried):
             yield shape
 

@@ -1,7 +1,9 @@
 """What a dry run can tell of a size that is too large to emulate."""
 
+import bisect
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +16,8 @@ from rooflab.frontends.torch.sides import storage_of
 from rooflab.hardware import Gpu
 from rooflab.kernels.workload import Shape, Workload, size_label
 from rooflab.launch import Launch
-from rooflab.measure.cases import plan
+from rooflab.measure.amounts import code_run
+from rooflab.measure.cases import halved, plan
 from rooflab.measure.own_operation import outputs_of, tensors_of
 from rooflab.process import step
 from rooflab.user_code import explain
@@ -126,3 +129,29 @@ def dry_sizes(load: Callable[[], Workload], dtype: str | None, gpu: Gpu, passed:
             lengths = {length for each in tensors for length in (*each.shape, *each.stride(), each.numel())}
             entries = [*_faults(launches, to_write), *stops]
             yield DrySize(label, shape, list(launches), entries, lengths, 2 * sum(each.nbytes for each in tensors))
+
+
+def smallest_that_runs(
+    code: Collection[str], load: Callable[[], Workload], dtype: str, gpu: Gpu, small: Shape, full: Shape
+) -> Shape | None:
+    """A size between `small` and `full` at which all this `code` runs, if one is quick to emulate.
+
+    Each axis in turn is halved as often as a dry run shows that it can be.
+    """
+    found: list[DrySize] = []
+
+    def runs_it(shape: Shape) -> bool:
+        [size] = dry_sizes(lambda: replace(load(), sizes={"large": shape}), dtype, gpu, set())
+        if size.entries or not code_run(size.launches).keys() >= {*code}:
+            return False
+        found.append(size)
+        return True
+
+    for axis in small:
+        shape, shorter = found[-1].shape if found else full, list[Shape]()
+        while shape[axis] > small[axis]:
+            shorter.insert(0, shape := {**shape, axis: max(small[axis], halved(shape[axis]))})
+        bisect.bisect_left(shorter, True, key=runs_it)
+    if not found or takes_too_long(((each, each.calls) for each in found[-1].launches), found[-1].nbytes):
+        return None
+    return found[-1].shape
