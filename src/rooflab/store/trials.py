@@ -92,8 +92,9 @@ class TrialLog:
         for number, line in enumerate(self._lines(), 1):
             try:
                 entries += [msgspec.json.decode(line, type=Entry)] if line.strip() else []
-            except (msgspec.DecodeError, RecursionError):
-                raise RooflabError(f"line {number} of {self.path} is damaged; fix or delete that line") from None
+            except (msgspec.DecodeError, RecursionError) as error:
+                what = f"line {number} of {self.path} is damaged ({error!s:.200})"
+                raise RooflabError(f"{what}; fix or delete that line") from None
         return entries
 
     def kept(self) -> list[Entry]:
