@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import tempfile
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -35,6 +36,7 @@ class NotTimed(Exception):
 
 def _script_under_profiler(path: Path, arguments: Sequence[str], index: int, trace: Path) -> Iterator[str]:
     torch.cuda.set_device(index)
+    warnings.filterwarnings("ignore", ".*Profiler clears events")  # At the end of each cycle, and there is only one.
     try:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             run_script(path, arguments)
