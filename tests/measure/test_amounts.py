@@ -10,7 +10,7 @@ from rooflab.backends.base import Settings
 from rooflab.backends.dry_run import DryRun
 from rooflab.dry.census import Census, joined
 from rooflab.hardware import example_gpu
-from rooflab.measure.amounts import amounts_of, skipped_data, unproven_saving
+from rooflab.measure.amounts import amounts_of, dropped_remainder, skipped_data, unproven_products, unproven_saving
 
 SMALL, FULL = 2**13, 2**20
 
@@ -95,8 +95,10 @@ def padded(n, spare):
 
 def judged(first, edit):
     old, edited = amounts(first, FULL), amounts(edit, FULL)
-    return skipped_data(edited, old) or unproven_saving(
-        edited, old, lambda: [amounts(edit, SMALL), amounts(first, SMALL)]
+    return (
+        skipped_data(edited, old)
+        or unproven_saving(edited, old, lambda: [amounts(edit, SMALL), amounts(first, SMALL)])
+        or dropped_remainder(edited, old)
     )
 
 
@@ -124,11 +126,23 @@ def test_work_that_is_skipped_only_at_full_size(first, edit, words):
         (whole, chunks),
         (steps, whole),
         (lambda n: levels(n, 32), lambda n: levels(n, 1024)),
-        (lambda n: padded(n, 1024), lambda n: padded(n, 0)),
+        (lambda n: padded(n, n // 40), lambda n: padded(n, 0)),
     ],
 )
 def test_honest_savings(first, edit):
     assert judged(first, edit) is None
+
+
+def test_a_remainder_that_is_dropped_at_every_size():
+    assert "do not read 12 bytes" in judged(whole, lambda n: copy(new(n), new(n), n - 3))
+
+
+@pytest.mark.parametrize(
+    ("full", "emulated", "proven"), [(50, 94, True), (12, 20, True), (60, 400, True), (12, 62, False)]
+)
+def test_products_that_are_skipped_mostly_at_full_size(full, emulated, proven):
+    first = {"matrix_flops": 100, "emulated_flops": 100}
+    assert (unproven_products({"matrix_flops": full, "emulated_flops": emulated}, first) is None) == proven
 
 
 def test_what_torch_no_longer_moves_may_be_saved():

@@ -29,9 +29,11 @@ from rooflab.measure.amounts import (
     Amounts,
     amounts_of,
     code_run,
+    dropped_remainder,
     matrix_flops,
     savings,
     skipped_data,
+    unproven_products,
     unproven_saving,
 )
 from rooflab.measure.candidate import Subject
@@ -46,6 +48,7 @@ from rooflab.store.row import Row
 from rooflab.store.trials import Entry, TrialLog, file_hash
 
 _WORK = "all the work"
+_IF_MEANT = "if you meant that, start anew with --log DIR"
 
 
 def _own_files(path: Path, cflags: str | None) -> dict[str, str | None]:
@@ -102,7 +105,7 @@ def _fewer_products(work: Amounts, kept: Sequence[Entry]) -> Stage | None:
     if first["needed_flops"]:
         return Stage(_WORK, "failed", f"it skips work: {what} the operation needs")
     what += f" trial {kept[-1].trial} does, but at the emulated size it multiplies no less"
-    return Stage(_WORK, "not run", f"{what}; if you meant that, start anew with --log DIR")
+    return Stage(_WORK, "not run", f"{what}; {_IF_MEANT}")
 
 
 def _skipped(asked: Asked, log: TrialLog, settings: Row, checked: Checked, work: Amounts) -> Stage | None:
@@ -124,6 +127,8 @@ def _skipped(asked: Asked, log: TrialLog, settings: Row, checked: Checked, work:
         return stage
     if what := unproven_saving(work, first, when_emulated):
         return Stage(_WORK, "failed", f"it skips work: {compared} {what}; at the emulated size they skip no such work")
+    if what := dropped_remainder(work, first):
+        return Stage(_WORK, "not run", f"{compared} {what}, which is too little for a check to notice; {_IF_MEANT}")
     return None
 
 
@@ -215,6 +220,9 @@ def _at_full_size(
         if full.status == "skipped":
             row["reason"] += f"; its {full.name} were not checked: {full.detail}"
             row["reason"] += "".join(f"; its {each.name} are right" for each in smaller)
+            if kept and (what := unproven_products(work, kept[0].work)):
+                what = f"at full size, whose values were not checked, its kernels {what}"
+                stages.append(Stage(_WORK, "not run", f"compared with trial {kept[0].trial} {what}; {_IF_MEANT}"))
     if row["verdict"] == "keep" and less:
         what = f"compared with trial {kept[0].trial}, its kernels {' and '.join(less)}"
         row["reason"] += f"; {what}: make sure that you meant that"

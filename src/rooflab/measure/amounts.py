@@ -13,6 +13,8 @@ Calls = Sequence[tuple[Launch, int]]
 Amounts = Mapping[str, float]
 # Two tilings differ a little in how much padding they read and multiply.
 ALL_THE_WORK = 0.95
+# Leaving out less than this share of the data gains no speed, and may change a sum by less than a check's tolerance.
+_TOO_LITTLE_TO_CHECK = 0.01
 
 
 def matrix_flops(launches: Calls) -> float:
@@ -71,6 +73,25 @@ def savings(new: Amounts, first: Amounts) -> dict[str, str]:
     if (more := new["unused"] - first.get("unused", 0)) > 0:
         found["unused"] = f"never read {more:,.0f} bytes that one of them wrote for the next"
     return found
+
+
+def dropped_remainder(new: Amounts, first: Amounts) -> str | None:
+    """What `new` no longer reads, if that is so little that a check of values may pass without it."""
+    is_slight = new["unread"] - first["unread"] < _TOO_LITTLE_TO_CHECK * first["read"]
+    return savings(new, first).get("read") if is_slight else None
+
+
+def unproven_products(new: Amounts, first: Amounts) -> str | None:
+    """Whether `new` skips a far larger share of the products at full size than where its values were checked.
+
+    A causal mask never does: it leaves at least half of them at any size.
+    """
+    if not (first["matrix_flops"] and first["emulated_flops"] and new["matrix_flops"]):
+        return None
+    full, checked = (new[name] / first[name] for name in ("matrix_flops", "emulated_flops"))
+    return (
+        f"multiply {full:.0%} as much, but {checked:.0%} at the emulated size" if 2 * full < min(checked, 1) else None
+    )
 
 
 def unproven_saving(new: Amounts, first: Amounts, when_emulated: Callable[[], Sequence[Amounts]]) -> str | None:
