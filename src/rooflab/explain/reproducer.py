@@ -6,7 +6,6 @@ import hashlib
 import textwrap
 import zlib
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -88,7 +87,7 @@ def without_tensors(call: Call, address_of: Any) -> Call:
             at if tensor is value else at._replace(wrapper=f"triton.reinterpret({{}}, tl.dtype({str(value.dtype)!r}))")
         )
 
-    return replace(call, values={name: described(each) for name, each in call.values.items()}, compile=lambda: None)
+    return call.holding_only({name: described(each) for name, each in call.values.items()}, None)
 
 
 class _NotSelfContained(Exception):

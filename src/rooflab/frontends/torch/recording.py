@@ -3,7 +3,6 @@
 import copy
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -70,7 +69,7 @@ class Recordings:
 
         with unseen():
             values = {name: fixed(value) for name, value in call.values.items()}
-        recorded = replace(call, values=values, compile=lambda: binary)
+        recorded = call.holding_only(values, binary)
 
         def replay() -> None:
             self._check_alive(recorded.name, [tensor for _, tensor in recorded.tensors()])

@@ -75,6 +75,10 @@ class Call:
         """Equal for calls that differ at most in what their tensors hold."""
         return id(self.kernel or self.compile), self.grid, _key([*self.values.items(), *self.options.items()])
 
+    def holding_only(self, values: dict[str, Any], binary: Any) -> "Call":
+        """A copy to keep after the launch. The functions of the original would keep its tensors alive."""
+        return replace(self, values=values, compile=lambda: binary, changed=None)
+
     def tensors(self) -> Iterator[tuple[str, Any]]:
         """Each tensor among the arguments, with its parameter's name."""
         return named_tensors(self.values)
