@@ -41,6 +41,14 @@ def gathers(x_ptr, index_ptr, y_ptr):
     tl.store(y_ptr + at, tl.load(x_ptr + tl.load(index_ptr + at)))
 
 
+@triton.jit
+def taps(w_ptr, y_ptr, TAPS: tl.constexpr):
+    total = 0.0
+    for tap in tl.static_range(TAPS):
+        total += tl.load(w_ptr + tl.program_id(0) * TAPS + tap)
+    tl.store(y_ptr + tl.program_id(0), total)
+
+
 def amounts(script, *arguments):
     events = []
     with DryRun(example_gpu("mi300x"), events.append, Settings(takes_census=True)).installed():
@@ -156,6 +164,11 @@ def test_what_torch_no_longer_moves_may_be_saved():
 def test_one_element_in_the_middle_of_a_long_loop(left_out, unread):
     found = amounts(lambda: walks[(1500,)](new(2**15), new(1500), 2**15, left_out))
     assert (found["read"], found["unread"], found["written"]) == (2**17 - unread, unread, 6000)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_scalar_loads_read_all_their_bytes(count):
+    assert amounts(lambda: taps[(100,)](new(100 * count), new(100), count))["unread"] == 0
 
 
 def test_a_gather_is_taken_to_read_its_whole_table():

@@ -64,7 +64,9 @@ class _Flags(Observer):
         if allocation is None or access.offsets is None:
             self.unknown.add(writes)
         elif allocation.slots:
-            offsets, size = picked(access.active, access.offsets)[0], access.size - access.slack
+            # A scalar load may have been widened, but most are not: its slack is usually data that the kernel uses.
+            size = access.size if access.scalar else access.size - access.slack
+            offsets = picked(access.active, access.offsets)[0]
             if len(offsets) and (offsets.min() < 0 or offsets.max() >= allocation.nbytes):
                 offsets = offsets[(offsets >= 0) & (offsets < allocation.nbytes)]
             bits = int(np.bitwise_or.reduce(offsets)) | size
