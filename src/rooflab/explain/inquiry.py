@@ -64,11 +64,14 @@ class Inquiry:
 
 
 def _spoil(allocation: Allocation, before: SavedPages) -> None:
-    """Flips bits of each byte that has changed. In a float's highest byte, they are of its exponent."""
+    """Adds to each byte that has changed: in a float's highest byte, to its exponent.
+
+    Flipping bits would not do, since a second launch that copies the values would flip them back.
+    """
     assert allocation.data is not None
     for number, page in before.pages.items():
         now = allocation.data[number << PAGE_BITS :][: len(page)]
-        now[now != page] ^= 0b10101
+        now[now != page] += 0b10101
 
 
 def _answer(name: str, element: Element, kind: str) -> Told:
