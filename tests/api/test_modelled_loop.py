@@ -201,9 +201,9 @@ def test_a_candidate_is_emulated_at_a_size_where_its_loops_repeat(tmp_path):
 
 @pytest.mark.wide
 def test_a_saving_that_a_loose_check_allows_is_named_and_needs_its_emulation_to_end(tmp_path, monkeypatch):
-    path, check = tmp_path / "double.py", "torch.testing.assert_close(y[:-1], 2 * x[:-1])"
+    path, check = tmp_path / "double.py", "torch.testing.assert_close(y[:2048], 2 * x[:2048])"
     assert rooflab.trial(write(path, check=check), str(2**23 + 1), gpu="mi300x", arguments=[4097]).verdict == "keep"
-    write(path, block=2048, grid="len(x) // 2048", check=check)
+    write(path, block=2048, grid="len(x) // 2100", check=check)
     stage_of, timed_out = trial_runs.stage_of, Stage(trial_runs.VALUES, "not run", "still running (see --timeout)")
     with monkeypatch.context() as patch:
         patch.setattr(
@@ -211,7 +211,80 @@ def test_a_saving_that_a_loose_check_allows_is_named_and_needs_its_emulation_to_
         )
         assert rooflab.trial(path).outcome == "incomplete"
     short = rooflab.trial(path)
-    assert short.verdict == "keep" and "do not write 2 bytes of their tensors: make sure" in short.reason
+    assert short.verdict == "keep" and "do not write 417,794 bytes of their tensors: make sure" in short.reason
+
+
+@pytest.mark.wide
+def test_a_check_notices_wrong_results_that_a_second_launch_copies(tmp_path):
+    check = "z = torch.empty_like(x)\ndouble[(1,)](y, z, len(x), BLOCK=64)\ntorch.testing.assert_close(z, x)"
+    path = write(tmp_path / "double.py", factor=1, check=check)
+    assert rooflab.trial(path, gpu="mi300x", arguments=[64]).verdict == "keep"
+
+
+ARGMAX = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def argmax(x_ptr, y_ptr, C, BLOCK: tl.constexpr):
+    best, where = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, C, BLOCK):
+        cols = start + tl.arange(0, BLOCK)
+        x = tl.load(x_ptr + tl.program_id(0) * C + cols, cols < C, -float("inf"))
+        where, best = tl.where(x {beats} best, cols, where), tl.maximum(x, best)
+    tl.store(y_ptr + tl.program_id(0), tl.min(tl.where(best == tl.max(best), where, C)))
+
+SIZES = {{"small": {{"R": 2, "C": 100}}, "large": {{"R": 4, "C": 1000}}}}
+
+def make_inputs(R, C):
+    return [torch.randn(R, C, device="cuda")]
+
+def reference(x):
+    return x.argmax(1)
+
+def kernel_fn(x):
+    y = x.new_empty(len(x), dtype=torch.int64)
+    argmax[(len(x),)](x.contiguous(), y, x.shape[1], 256)
+    return y
+"""
+
+
+@pytest.mark.wide
+def test_a_candidates_loops_repeat_on_the_inputs_of_the_stability_stage(tmp_path):
+    def trial(beats):
+        (path := tmp_path / "argmax.py").write_text(ARGMAX.format(beats=beats), "utf-8")
+        return rooflab.trial(path, dtype="fp32", gpu="mi300x")
+
+    assert "numerical stability where loops repeat failed" in trial(">=").reason
+    assert trial(">").verdict == "keep"
+
+
+HISTOGRAM = """
+import sys
+import torch, triton, triton.language as tl
+
+@triton.jit
+def count(x_ptr, bins_ptr, BLOCK: tl.constexpr):
+    x = tl.load(x_ptr + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)).to(tl.int32)
+    tl.atomic_add({update}, sem="relaxed")
+
+x = (16 * torch.rand(int(sys.argv[1]), device="cuda")).floor()
+bins = x.new_zeros(16, dtype=torch.int32)
+count[(len(x) // 1024,)](x, bins, 1024)
+assert torch.equal(bins, (x[:, None] == torch.arange(16, device="cuda")).sum(0).int())
+"""
+EACH, TOGETHER = "bins_ptr + x, 1", "bins_ptr + tl.arange(0, 16), tl.histogram(x, 16)"
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("first", "edit"), [(EACH, TOGETHER), (TOGETHER, EACH)], ids=["fewer", "more"])
+def test_atomics_at_unknown_addresses_do_not_decide_a_trial(tmp_path, first, edit):
+    def trial(update):
+        (path := tmp_path / "count.py").write_text(HISTOGRAM.format(update=update), "utf-8")
+        return rooflab.trial(path, str(2**20), gpu="mi300x", arguments=[2048])
+
+    assert trial(first).verdict == "keep"
+    undecided = trial(edit)
+    assert undecided.outcome == "incomplete" and "how long those queue" in undecided.reason and undecided.time_us
 
 
 def test_an_axis_of_the_grid_is_covered_only_where_it_has_two_programs():

@@ -17,6 +17,7 @@ from rooflab.api.trial_runs import (
     check_script,
     inspected,
     stage_of,
+    stresses_in_loops,
     values_at_full_size,
 )
 from rooflab.backends.advice import three_digits
@@ -33,6 +34,7 @@ from rooflab.measure.amounts import (
     matrix_flops,
     savings,
     skipped_data,
+    unknown_atomics,
     unproven_products,
     unproven_saving,
 )
@@ -89,6 +91,7 @@ def _work(report: Inspection, checked: Checked) -> dict[str, float]:
         "torch_bytes": sum(each["bytes"] for each in report.data.get("operators", ())),
         "flops": sum(launch.counters["flops"] * calls for launch, calls in launches if launch.counters),
         "matrix_flops": matrix_flops(launches),
+        "unknown_atomics": unknown_atomics(launches),
         "needed_flops": checked.needed_flops,
         "emulated_flops": checked.emulated_flops,
     }
@@ -112,7 +115,7 @@ def _skipped(asked: Asked, log: TrialLog, settings: Row, checked: Checked, work:
     """Why a version cannot be taken to do all that the kept ones do."""
     if not (kept := log.kept()):
         return None
-    if work.keys() - kept[0].work.keys() - {"unused"}:  # Older logs lack that one.
+    if work.keys() - kept[0].work.keys() - {"unused", "unknown_atomics"}:  # Older logs lack those.
         raise RooflabError(f"{log.path} lacks trial {kept[0].trial}'s counts of work; start anew with --log DIR")
     first, compared = kept[0].work, f"at full size, compared with trial {kept[0].trial}, its kernels"
 
@@ -176,6 +179,17 @@ def _decide(asked: Asked, log: TrialLog, settings: Row, checked: Checked, report
     return figures | {"best_us": best_us, "speedup": speedup, "verdict": verdict, "reason": reason}
 
 
+def _unknown_queues(work: Amounts, best: Entry, wins: bool) -> Stage | None:
+    """Atomics at unknown addresses are timed with no queue, which flatters the version that makes more of them."""
+    new = work["unknown_atomics"]
+    old = best.work.get("unknown_atomics", new)
+    if not (new > SMALLEST_GAIN * old if wins else old > SMALLEST_GAIN * new):
+        return None
+    what = f"it makes {'more' if wins else 'fewer'} atomics than trial {best.trial} at addresses that depend on data"
+    remedy = "measure both on a card with --replay, or go on from this version with a new --log DIR"
+    return Stage("prediction", "not run", f"{what}, and the model cannot tell how long those queue; {remedy}")
+
+
 def _check_script(asked: Asked, kept: Sequence[Entry]) -> tuple[list[Stage], Row, Checked]:
     """It is always emulated with the first version's arguments, so other arguments can only add to the check."""
     if asked.dtype or not isinstance(asked.size, str | None):
@@ -200,7 +214,7 @@ def _check_script(asked: Asked, kept: Sequence[Entry]) -> tuple[list[Stage], Row
 def _at_full_size(
     asked: Asked, candidate: Subject | None, log: TrialLog, settings: Row, checked: Checked
 ) -> tuple[list[Stage], Row]:
-    """The later stages, and the fields of the Entry if they pass."""
+    """The later stages, and the fields of the Entry that they support."""
     progress("a dry run at full size, which computes no values")
     report = inspected(asked, settings["size"], settings["dtype"])
     stages = [stage_of("dry run at full size", report)]
@@ -214,6 +228,8 @@ def _at_full_size(
     row = _decide(asked, log, settings, checked, report, totals)
     kept = log.kept()
     less = _work_left_out(work, kept[0].work) if kept else []
+    if kept and (unknown := _unknown_queues(work, kept[-1], row["verdict"] == "keep")):
+        return [*stages, unknown], {"time_us": row["time_us"]}  # --replay measures each version that has a time.
     if row["verdict"] == "keep" and checked.small not in (settings["size"], checked.full):
         full, *smaller = values_at_full_size(asked, candidate, log, settings, checked, report, bool(less))
         stages += [full, *smaller]
@@ -223,6 +239,10 @@ def _at_full_size(
             if kept and (what := unproven_products(work, kept[0].work)):
                 what = f"at full size, whose values were not checked, its kernels {what}"
                 stages.append(Stage(_WORK, "not run", f"compared with trial {kept[0].trial} {what}; {_IF_MEANT}"))
+    if row["verdict"] == "keep" and candidate and not first_fault(stages):
+        stages += stresses_in_loops(asked, candidate, log, settings["dtype"], checked, report)
+    if first_fault(stages):
+        return stages, {}
     if row["verdict"] == "keep" and less:
         what = f"compared with trial {kept[0].trial}, its kernels {' and '.join(less)}"
         row["reason"] += f"; {what}: make sure that you meant that"
@@ -248,4 +268,4 @@ def modelled_trial(asked: Asked, content: bytes, log: TrialLog) -> tuple[list[St
     later, figures = ([], {}) if first_fault(stages) else _at_full_size(asked, candidate, log, settings, checked)
     row = {"gpu": asked.gpu.id, "evidence": "modelled"} | settings
     fault = first_fault(stages + later)
-    return stages + later, row | ({"verdict": "revert", "reason": fault} if fault else figures)
+    return stages + later, row | figures | ({"verdict": "revert", "reason": fault} if fault else {})

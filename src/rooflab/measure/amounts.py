@@ -8,6 +8,7 @@ from pathlib import Path
 from rooflab.dry.census import Census, Touched, joined, length
 from rooflab.isa.instructions import matrix_cycles
 from rooflab.launch import Launch
+from rooflab.predict.work import ANY_ALLOCATION
 
 Calls = Sequence[tuple[Launch, int]]
 Amounts = Mapping[str, float]
@@ -15,11 +16,23 @@ Amounts = Mapping[str, float]
 ALL_THE_WORK = 0.95
 # Leaving out less than this share of the data gains no speed, and may change a sum by less than a check's tolerance.
 _TOO_LITTLE_TO_CHECK = 0.01
+_AGAIN = "a second iteration of"
 
 
 def matrix_flops(launches: Calls) -> float:
     lines = ((line, calls) for launch, calls in launches for line in launch.observed.counters_by_line)
     return sum(line["flops"] * calls for line, calls in lines if line["instructions"]["matrix"])
+
+
+def unknown_atomics(launches: Calls) -> float:
+    """The bytes that atomics update at addresses which a dry run lacks, so that it cannot tell how long they queue."""
+    total = 0.0
+    for work, calls in ((launch.work, calls) for launch, calls in launches if launch.work):
+        for index in work.asked.keys() & work.instructions.keys():
+            stream, is_atomic = work.accesses[index].stream, work.instructions[index].decoded.effect == "atomic"
+            if is_atomic and stream is not None and work.streams[stream].allocation == ANY_ALLOCATION:
+                total += work.asked[index] * work.workgroups * calls
+    return total
 
 
 def amounts_of(calls: Sequence[Census]) -> dict[str, float]:
@@ -117,6 +130,11 @@ def unproven_saving(new: Amounts, first: Amounts, when_emulated: Callable[[], Se
     return None
 
 
+def second_iterations(code: Iterable[str]) -> list[str]:
+    """Those of these names from `code_run` that stand for a loop that repeated."""
+    return [each for each in code if each.startswith(_AGAIN)]
+
+
 def _parts(launch: Launch) -> Iterator[str]:
     yield launch.kernel
     for axis, count in enumerate(launch.request.grid or ()):
@@ -127,7 +145,7 @@ def _parts(launch: Launch) -> Iterator[str]:
             yield f"{Path(line['file']).name}:{line['line']}"
     for file, number in sorted(launch.repeated_loops):
         where = f"the loop at {Path(file).name}:{number}" if number else f"a loop in {launch.kernel}"
-        yield f"a second iteration of {where}"
+        yield f"{_AGAIN} {where}"
     if launch.figures.matrix_instructions:
         dtypes = {matrix_cycles(each, launch.architecture)[1] for each in launch.instructions}
         yield from (f"a matrix product of {each} in {launch.kernel}" for each in sorted(dtypes - {""}))

@@ -131,6 +131,11 @@ def dry_sizes(load: Callable[[], Workload], dtype: str | None, gpu: Gpu, passed:
             yield DrySize(label, shape, list(launches), entries, lengths, 2 * sum(each.nbytes for each in tensors))
 
 
+def dry_size(load: Callable[[], Workload], dtype: str, gpu: Gpu, shape: Shape) -> DrySize:
+    [size] = dry_sizes(lambda: replace(load(), sizes={"large": shape}), dtype, gpu, set())
+    return size
+
+
 def smallest_that_runs(
     code: Collection[str], load: Callable[[], Workload], dtype: str, gpu: Gpu, small: Shape, full: Shape
 ) -> Shape | None:
@@ -141,7 +146,7 @@ def smallest_that_runs(
     found: list[DrySize] = []
 
     def runs_it(shape: Shape) -> bool:
-        [size] = dry_sizes(lambda: replace(load(), sizes={"large": shape}), dtype, gpu, set())
+        size = dry_size(load, dtype, gpu, shape)
         if size.entries or not code_run(size.launches).keys() >= {*code}:
             return False
         found.append(size)
