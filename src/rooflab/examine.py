@@ -1,7 +1,7 @@
 """`examine` takes a Kernel and a Dispatch, from any front end, through the checks, a run and the time model."""
 
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ from rooflab.checks.figures import Figures, figures_of, residency
 from rooflab.checks.findings import Unchecked
 from rooflab.checks.front_end import FrontEnd
 from rooflab.checks.narrow_loads import weigh_loads
+from rooflab.checks.narrow_sums import narrow_sums
 from rooflab.checks.rules import REFUSALS, Finding, is_accepted, worst_first
 from rooflab.checks.sanitizer import Execution, Sanitizer
 from rooflab.checks.static import static_faults
@@ -74,7 +75,8 @@ class Result:
     `load_bits` is the width at which most bytes are loaded. `rules_not_run` are those that its front end cannot run.
     `accepted` has the rule and the line of each finding that a comment `rooflab: ignore[RULE]` leaves out.
     A dry run with no error has a `census` if its Mode asks for one.
-    `repeated_loops` has the lines of the loops that ran for more than one iteration.
+    `repeated_loops` has the lines of the loops that ran for more than one iteration, and `narrow_sums` the number of
+    steps of each line's sum that is kept in 16 bits or fewer.
     """
 
     machine_code: Kernel = field(repr=False, compare=False)
@@ -88,6 +90,7 @@ class Result:
     accepted: tuple[tuple[str, Place], ...] = ()
     census: Census | None = field(default=None, repr=False, compare=False)
     repeated_loops: frozenset[Place] = field(default=frozenset(), repr=False, compare=False)
+    narrow_sums: Mapping[Place, float] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def errors(self) -> list[Finding]:
@@ -118,7 +121,7 @@ def examine(
     faults = [*static_faults(kernel, dispatch, figures, target, front_end), *front_end.faults(figures)]
     findings = [Finding.of(fault, kernel) for fault in faults]
 
-    observed, loaded, work, loops = Observed(), None, None, frozenset[Place]()
+    observed, loaded, work, loops, sums = Observed(), None, None, frozenset[Place](), {}
     if memory is not None and min(dispatch.grid) > 0 and all(each.rule not in REFUSALS for each in findings):
         assert isinstance(gpu, Gpu)
         held = residency(kernel, figures, waves, front_end.triton)
@@ -128,7 +131,7 @@ def examine(
         observed, faults = _observed(execution), execution.findings.faults
         if not execution.stopped:
             loaded = {index: each.read_bytes for index, each in execution.trace.usage.items()}
-            loops = execution.trace.repeated_loops(setup.code)
+            loops, sums = execution.trace.repeated_loops(setup.code), narrow_sums(setup, execution.trace)
             faults += costly_faults(setup, execution, gpu)
             if execution.trace.path and held and resident:
                 work = work_of(setup, front_end, execution.trace, resident, target.xcds)
@@ -148,7 +151,7 @@ def examine(
         prediction, findings = predict(work, gpu, findings)
     result = Result(
         kernel, name, figures, observed, prediction, worst_first(findings), load_bits, front_end.rules_not_run,
-        accepted, repeated_loops=loops,
+        accepted, repeated_loops=loops, narrow_sums=sums,
     )  # fmt: skip
     if mode.dry and mode.takes_census and observed.counters and not result.errors:
         return replace(result, census=take_census(setup, front_end))

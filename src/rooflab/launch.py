@@ -163,7 +163,8 @@ class DistinctLaunches(list[Launch]):
         accepted = tuple(each for each in launch.accepted if each not in old.accepted)
         observed = replace(old.observed, unchecked=old.observed.unchecked + unchecked)
         merged = replace(old, calls=old.calls + launch.calls, observed=observed, accepted=old.accepted + accepted)
-        merged = replace(merged, repeated_loops=old.repeated_loops | launch.repeated_loops)
+        sums = dict(sorted([*old.narrow_sums.items(), *launch.narrow_sums.items()]))  # The longer of each stays.
+        merged = replace(merged, repeated_loops=old.repeated_loops | launch.repeated_loops, narrow_sums=sums)
         self[number] = merged.with_findings(findings) if findings else merged
         return bool(findings or unchecked or accepted)
 

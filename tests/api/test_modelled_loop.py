@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import triton.language as tl
 
 import rooflab
 from rooflab.api import trial_runs
+from rooflab.api.modelled_trial import _unknown_queues
 from rooflab.api.trial import _append
 from rooflab.errors import RooflabError
 from rooflab.measure.amounts import code_run
@@ -221,6 +223,36 @@ def test_a_check_notices_wrong_results_that_a_second_launch_copies(tmp_path):
     assert rooflab.trial(path, gpu="mi300x", arguments=[64]).verdict == "keep"
 
 
+LONG_ROWS = """
+import sys
+import torch, triton, triton.language as tl
+
+@triton.jit
+def sums(x_ptr, y_ptr, C):
+    total = tl.zeros((64,), tl.{dtype})
+    for start in range(0, C, 64):
+        total += tl.load(x_ptr + tl.program_id(0).to(tl.int64) * C + start + tl.arange(0, 64))
+    tl.store(y_ptr + tl.program_id(0), tl.sum(total.to(tl.float32)))
+
+x = torch.rand(*map(int, sys.argv[1:]), device="cuda", dtype=torch.float16)
+y = torch.empty(len(x), device="cuda")
+sums[(len(x),)](x, y, x.shape[1], num_warps=1)
+torch.testing.assert_close(y, x.float().sum(1), atol=0, rtol=1e-2)
+"""
+
+
+@pytest.mark.wide
+def test_a_narrow_sum_must_be_emulated_at_its_full_length(tmp_path):
+    def trial(dtype, *arguments):
+        (path := tmp_path / "sums.py").write_text(LONG_ROWS.format(dtype=dtype), "utf-8")
+        return rooflab.trial(path, f"1024 {2**20}", gpu="mi300x", arguments=arguments)
+
+    short = trial("float16", 2, 1024)
+    assert short.outcome == "incomplete" and "step 16,384 of a sum in 16 bits or fewer at sums.py:9" in short.reason
+    assert "AssertionError" in trial("float16", 2, 2**20).reason
+    assert trial("float32", 2, 1024).verdict == "keep"
+
+
 ARGMAX = """
 import torch, triton, triton.language as tl
 
@@ -276,15 +308,30 @@ EACH, TOGETHER = "bins_ptr + x, 1", "bins_ptr + tl.arange(0, 16), tl.histogram(x
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize(("first", "edit"), [(EACH, TOGETHER), (TOGETHER, EACH)], ids=["fewer", "more"])
-def test_atomics_at_unknown_addresses_do_not_decide_a_trial(tmp_path, first, edit):
+@pytest.mark.parametrize(("first", "edit", "verdict"), [(EACH, TOGETHER, "keep"), (TOGETHER, EACH, "revert")])
+def test_atomics_at_unknown_addresses_queue_at_their_bins(tmp_path, first, edit, verdict):
     def trial(update):
         (path := tmp_path / "count.py").write_text(HISTOGRAM.format(update=update), "utf-8")
         return rooflab.trial(path, str(2**20), gpu="mi300x", arguments=[2048])
 
     assert trial(first).verdict == "keep"
-    undecided = trial(edit)
-    assert undecided.outcome == "incomplete" and "how long those queue" in undecided.reason and undecided.time_us
+    edited = trial(edit)
+    assert edited.verdict == verdict and edited.outcome != "incomplete"
+
+
+@pytest.mark.parametrize(
+    ("new", "old", "wins", "decided"),
+    [
+        (900, 10, True, False),
+        (10, 900, False, False),
+        (900, 10, False, True),
+        (10, 900, True, True),
+        (9, 9, True, True),
+    ],
+)
+def test_the_version_with_more_atomics_at_unknown_addresses_cannot_win(new, old, wins, decided):
+    best = SimpleNamespace(work={"unknown_atomics": old}, trial=1)
+    assert (_unknown_queues({"unknown_atomics": new}, best, wins) is None) == decided
 
 
 def test_an_axis_of_the_grid_is_covered_only_where_it_has_two_programs():

@@ -180,7 +180,7 @@ def _decide(asked: Asked, log: TrialLog, settings: Row, checked: Checked, report
 
 
 def _unknown_queues(work: Amounts, best: Entry, wins: bool) -> Stage | None:
-    """Atomics at unknown addresses are timed with no queue, which flatters the version that makes more of them."""
+    """Atomics at unknown addresses are timed as evenly spread, which flatters the version with more of them."""
     new = work["unknown_atomics"]
     old = best.work.get("unknown_atomics", new)
     if not (new > SMALLEST_GAIN * old if wins else old > SMALLEST_GAIN * new):

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rooflab.emulator.code import Block, Code
-from rooflab.emulator.memory import Allocation
+from rooflab.emulator.machine import Setup
+from rooflab.emulator.memory import SLOT_BITS, Allocation
 from rooflab.isa.places import Place
 
 UNITS = ("matrix", "vector", "scalar", "memory", "lds")
@@ -71,13 +72,21 @@ class Trace:
     guesses: list[Guess] = field(default_factory=list)
     known_loads: set[int] = field(default_factory=set)
 
+    def executions(self, indices: Iterable[int]) -> float:
+        return sum(count for index in indices for block, count in self.blocks.items() if index in block.indices)
+
+    def unreached_bytes(self, setup: Setup) -> int:
+        """The size of the launch's tensors that no access with a known address reaches; of all, if each is reached.
+
+        Atomics at unknown addresses are taken to update those, as a histogram's update its bins.
+        """
+        given = {setup.memory.slots.get(each.address >> SLOT_BITS) for each in setup.dispatch.pointers} - {None}
+        unreached = given - {each.allocation for each in self.usage.values()}
+        return sum(each.nbytes for each in unreached or given if each)
+
     def repeated_loops(self, code: Code) -> frozenset[Place]:
         """The lines of the loops that some wave ran for more than one iteration, other than by a dry run's guess."""
-
-        def executions(indices: Iterable[int]) -> float:
-            return sum(count for index in indices for block, count in self.blocks.items() if index in block.indices)
-
-        flow, places = code.flow, set()
+        flow, places, executions = code.flow, set(), self.executions
         for header, loop in flow.loops.items():
             # Both count every entry to the loop, and perhaps waves that go around it.
             before = (flow.blocks[start][-1] for start in flow.before[header] if start not in loop.blocks)

@@ -104,7 +104,7 @@ class ControlFlow:
         def following(start: int) -> list[int]:
             return [each for each in self.after[start] if each in starts and each != header]
 
-        for component in _components(sorted(starts), following):
+        for component in components(sorted(starts), following):
             first = min(component)
             if len(component) == 1 and first not in following(first):
                 self.order += self.blocks[first][first == header :]
@@ -159,7 +159,7 @@ def _postorder(roots: Iterable[int], following: Callable[[int], Sequence[int]], 
     return order
 
 
-def _components(nodes: Sequence[int], following: Callable[[int], Sequence[int]]) -> Iterator[frozenset[int]]:
+def components(nodes: Sequence[int], following: Callable[[int], Sequence[int]]) -> Iterator[frozenset[int]]:
     """The strongly connected components, each before those that it leads to, by Kosaraju's algorithm."""
     preceding: dict[int, list[int]] = {node: [] for node in nodes}
     for node in nodes:

@@ -17,6 +17,8 @@ ALL_THE_WORK = 0.95
 # Leaving out less than this share of the data gains no speed, and may change a sum by less than a check's tolerance.
 _TOO_LITTLE_TO_CHECK = 0.01
 _AGAIN = "a second iteration of"
+# A narrow sum counts as checked up to the longest of these that it has reached, so to within a fifth of its length.
+_STEPS = [factor << shift for shift in range(2, 40) for factor in (4, 5, 6, 7)]
 
 
 def matrix_flops(launches: Calls) -> float:
@@ -146,6 +148,10 @@ def _parts(launch: Launch) -> Iterator[str]:
     for file, number in sorted(launch.repeated_loops):
         where = f"the loop at {Path(file).name}:{number}" if number else f"a loop in {launch.kernel}"
         yield f"{_AGAIN} {where}"
+    for (file, number), steps in launch.narrow_sums.items():
+        where = f"at {Path(file).name}:{number}" if number else f"in {launch.kernel}"
+        reached = (each for each in reversed(_STEPS) if each <= steps)
+        yield from (f"step {each:,} of a sum in 16 bits or fewer {where}" for each in reached)
     if launch.figures.matrix_instructions:
         dtypes = {matrix_cycles(each, launch.architecture)[1] for each in launch.instructions}
         yield from (f"a matrix product of {each} in {launch.kernel}" for each in sorted(dtypes - {""}))
@@ -153,6 +159,7 @@ def _parts(launch: Launch) -> Iterator[str]:
 
 def code_run(launches: Iterable[Launch]) -> dict[str, None]:
     """Names for the kernels that ran, their lines that load, store or multiply matrices, their loops that repeated,
-    the axes of their grids that are longer than 1, and the types of their matrix products.
+    the axes of their grids that are longer than 1, the lengths of their narrow sums, and the types of their matrix
+    products.
     """
     return dict.fromkeys(part for launch in launches if launch.counters for part in _parts(launch))

@@ -160,6 +160,8 @@ def totals_as_work(setup: Setup, trace: Trace) -> Work:
         elif moved:
             address = allocation.address if allocation else ANY_ALLOCATION
             nbytes = allocation.nbytes if allocation else sum(each.nbytes for each in given if each)
+            if not allocation and decoded.effect == "atomic":
+                nbytes = trace.unreached_bytes(setup)
             stream = stream_of(index, address, nbytes, usage.write_bytes > 0)
             accesses[index] = MeanAccess(moved, min(usage.lines.get(LINE, moved / LINE), moved), stream=stream)
         else:
