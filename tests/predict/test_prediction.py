@@ -256,3 +256,19 @@ def test_masked_lanes_take_none_of_l1s_bandwidth():
         return predict.estimate(found.work, find_gpu("mi300x"), terms=["issue"]).us
 
     assert busy(512) < busy(4096) / 4
+
+
+@triton.jit
+def for_each(a_ptr, b_ptr, c_ptr):
+    at = tl.arange(0, 64)
+    if tl.program_id(0) == 0:
+        tl.store(a_ptr + at, tl.load(a_ptr + at) + 1, mask=at < 1)
+    elif tl.program_id(0) == 1:
+        tl.store(b_ptr + at, tl.load(b_ptr + at) + 1, mask=at < 1)
+    else:
+        tl.store(c_ptr + at, tl.load(c_ptr + at) + 1, mask=at < 1)
+
+
+def test_workgroups_that_reach_one_access_by_different_branches_have_a_time():
+    found = launch(for_each, 3, empty(64), empty(64), empty(64), num_warps=1)
+    assert found.predicted_us and not found.errors

@@ -53,6 +53,7 @@ class _FirstAccesses(Observer):
 
 def _touches(seen: Sequence[tuple[Waves, Access, int]], distances: Sequence[int], flow: ControlFlow) -> Iterator[Touch]:
     """Of the other workgroups than that at distance 0, only accesses outside loops are kept."""
+    made = set[tuple[int, int]]()
     for waves, access, repeat in seen:
         assert access.offsets is not None and access.allocation
         shape, loop = (*waves.shape[:2], 1 if access.scalar else waves.lanes), flow.loop_at(access.instruction)
@@ -63,12 +64,13 @@ def _touches(seen: Sequence[tuple[Waves, Access, int]], distances: Sequence[int]
                 yield Touch(
                     access.instruction,
                     min(loop.blocks) if loop else None,
-                    repeat,
+                    repeat if (access.instruction, group) in made else 0,  # The first may have been another's.
                     int(active.sum()) * access.size,
                     np.unique(addresses[active] // SECTOR),
                     np.where(active[wave], addresses[wave], -1),
                     distances[group],
                 )
+                made.add((access.instruction, group))
 
 
 def _first_addresses(
