@@ -204,7 +204,7 @@ def test_mlp_with_other_tiles_for_the_last_round(launches):
     assert not launches or [launch.kernel for launch in launches].count("gate_up_kernel") == 2
 
 
-@pytest.mark.parametrize("size", ["T=20,N=37,K=288", pytest.param("T=2,N=1,K=32", marks=pytest.mark.wide)])
+@pytest.mark.parametrize("size", ["T=20,N=37,K=288", pytest.param("T=1,N=1,K=32", marks=pytest.mark.wide)])
 def test_q8_dequantised_first(size):
     assert_right("q8_matmul", draw("q8_matmul", size), config={"DEQUANTIZE_FIRST": True})
 

@@ -159,13 +159,13 @@ def q8_matmul(
     tensors = (x.contiguous(), quants.contiguous(), scales if scales.stride() == (1, N) else scales.T.contiguous())
     rule = default_config if variant == "auto" else fused_config
     config = config or choose_config("q8_matmul", {"T": T, "N": N, "K": K}, x, rule, variant == "auto")
-    if T == 1:
-        launch(q8_one_token_kernel, (cdiv(N, config["ROWS"]),), *tensors, out, N, K, **config)
-        return out
     if config.get("DEQUANTIZE_FIRST"):
         weights = x.new_empty(N, K)
         launch(dequantize_kernel, (cdiv(N, 16) * cdiv(K, 256),), *tensors[1:], weights, N, K, ROWS=16, COLS=256)
         return multiply(tensors[0].view(T, K), weights.T, out)
+    if T == 1:
+        launch(q8_one_token_kernel, (cdiv(N, config["ROWS"]),), *tensors, out, N, K, **config)
+        return out
     double_k = target.architecture.wmma_version == 2 if variant == "auto" else variant == "double_k"
     launch_tiles(q8_matmul_kernel, (*tensors, double_k), out, (N, 1), T, N, K, max(T, N) * K, config)
     return out
