@@ -196,8 +196,20 @@ def test_a_candidate_is_emulated_at_a_size_where_its_loops_repeat(tmp_path):
         (path := tmp_path / "sums.py").write_text(source.replace('"R": 2**16', '"R": 64'), "utf-8")
         return rooflab.trial(path, "R=65536,C=4112", "fp32", gpu="mi300x")
 
-    assert "values at R=65536,C=16 failed" in trial("+=").reason
-    right = trial("=")
+    assert "shape sweep failed: R=65536,C=16 in fp32:" in trial("+=").reason
+    assert trial("=").verdict == "keep"
+
+
+@pytest.mark.wide
+def test_a_candidates_line_that_runs_only_at_full_size_is_emulated_at_a_smaller_one(tmp_path):
+    def trial(factor):
+        source = PERSISTENT.format(assign="=", programs=2**16, name="kernel_fn").replace('"R": 2**16', '"R": 64')
+        late = f"total)\n        if row > 2**15:\n            tl.atomic_add(y_ptr + row, total * {factor})\n"
+        (path := tmp_path / "sums.py").write_text(source.replace("total)\n", late), "utf-8")
+        return rooflab.trial(path, "R=65536,C=4112", "fp32", gpu="mi300x")
+
+    assert "values at R=65536,C=16 failed" in trial(1).reason
+    right = trial(1e-30)
     assert right.verdict == "keep" and "values at R=65536,C=16 are right" in right.reason
 
 
@@ -286,7 +298,8 @@ def test_a_candidates_loops_repeat_on_the_inputs_of_the_stability_stage(tmp_path
         (path := tmp_path / "argmax.py").write_text(ARGMAX.format(beats=beats), "utf-8")
         return rooflab.trial(path, dtype="fp32", gpu="mi300x")
 
-    assert "numerical stability where loops repeat failed" in trial(">=").reason
+    assert "numerical stability failed" in trial(">=").reason
+    assert not rooflab.verify(tmp_path / "argmax.py", dtype="fp32", gpu="mi300x").passed
     assert trial(">").verdict == "keep"
 
 

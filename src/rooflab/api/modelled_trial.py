@@ -17,7 +17,6 @@ from rooflab.api.trial_runs import (
     check_script,
     inspected,
     stage_of,
-    stresses_in_loops,
     values_at_full_size,
 )
 from rooflab.backends.advice import three_digits
@@ -239,8 +238,6 @@ def _at_full_size(
             if kept and (what := unproven_products(work, kept[0].work)):
                 what = f"at full size, whose values were not checked, its kernels {what}"
                 stages.append(Stage(_WORK, "not run", f"compared with trial {kept[0].trial} {what}; {_IF_MEANT}"))
-    if row["verdict"] == "keep" and candidate and not first_fault(stages):
-        stages += stresses_in_loops(asked, candidate, log, settings["dtype"], checked, report)
     if first_fault(stages):
         return stages, {}
     if row["verdict"] == "keep" and less:

@@ -14,14 +14,15 @@ from rooflab.explain.questions import Questions
 from rooflab.files import decode
 from rooflab.hardware import Gpu
 from rooflab.kernels.workload import Shape, Workload, size_label
-from rooflab.measure.amounts import code_run, second_iterations
+from rooflab.measure.amounts import code_run
 from rooflab.measure.candidate import Subject
-from rooflab.measure.cases import STRESSES, Case
-from rooflab.measure.full_size import dry_size, smallest_that_runs, takes_too_long
+from rooflab.measure.cases import Case
+from rooflab.measure.full_size import smallest_that_runs, takes_too_long
 from rooflab.measure.own_operation import against_first
 from rooflab.measure.runner import running_on
-from rooflab.measure.stages import Stage, check_once, gather, results_of, stages_of
+from rooflab.measure.stages import Stage, check_once, gather, results_of
 from rooflab.measure.trials import load_kept, settings_of
+from rooflab.measure.verification import stages_of
 from rooflab.process import Died, Job
 from rooflab.progress import progress
 from rooflab.report.inspection import Inspection
@@ -30,7 +31,6 @@ from rooflab.store.row import Row
 from rooflab.store.trials import Entry, TrialLog
 
 VALUES = "values at full size"
-_STABILITY = "numerical stability where loops repeat"
 _TIMED_OUT = "(see --timeout)"
 
 
@@ -133,7 +133,10 @@ def _candidates_stages(asked: Asked, subject: Subject, first: Entry | None, orig
         checked.append(Checked(code, workload.check_sizes[0], shape, *needed))
         return workload
 
-    yield from stages_of(subject, asked.dtype or (first and first.dtype) or "bf16", asked.gpu, adapt, code)
+    def full(loaded: Workload) -> Shape:
+        return settings_of(loaded, first, asked.size, asked.dtype, asked.gpu.id)[1]
+
+    yield from stages_of(subject, asked.dtype or (first and first.dtype) or "bf16", asked.gpu, adapt, code, full)
     yield settings, checked[-1]
 
 
@@ -162,37 +165,6 @@ def _candidates_code(
             stage = check_once(f"values at {size_label(shape)}", workload, Case(shape, dtype, derived=True), runner)
         if stage.status == "failed" or (stage.cases and runner.code.issuperset(code)):
             yield stage
-
-
-def _candidates_stresses(
-    subject: Subject, original: Subject | None, loops: Sequence[str], dtype: str, checked: Checked, gpu: Gpu
-) -> Iterator[Stage]:
-    assert checked.full and not isinstance(checked.small, str)
-    stressed = code_run(dry_size(subject.load, dtype, gpu, checked.small).launches)
-    loops = [each for each in loops if each not in stressed]
-    if loops and (shape := smallest_that_runs(loops, subject.load, dtype, gpu, checked.small, checked.full)):
-        progress(f"numerical stability at {size_label(shape)}, which runs {loops[0]}")
-        with running_on(gpu, any_size=True) as runner:
-            workload = _with_reference(subject.load(), original)
-            for stress in STRESSES if workload.stress else ():
-                yield check_once(_STABILITY, workload, Case(shape, dtype, stress=stress, derived=True), runner)
-
-
-def stresses_in_loops(
-    asked: Asked, subject: Subject, log: TrialLog, dtype: str, checked: Checked, dry: Inspection
-) -> list[Stage]:
-    """The first failure, if any, of the stability stage's inputs at a size where the loops of the `dry` run repeat.
-
-    That stage has them at the smallest size, where a larger block may leave each loop with one iteration.
-    """
-    if not (loops := second_iterations(code_run(launch for launch, _ in made_by(dry)))):
-        return []
-    job = functools.partial(_candidates_stresses, subject, _original(subject, log), loops, dtype, checked, asked.gpu)
-    try:
-        stages = list(results_of(job, subject, asked.gpu, asked.timeout_s))
-    except Died as death:
-        return [Stage(_STABILITY, "not run", str(death))]
-    return [each for each in stages if each.status == "failed"][:1]
 
 
 def _stage_from(job: Job, subject: Subject, asked: Asked) -> Stage:

@@ -8,7 +8,8 @@ from rooflab.hardware import Device
 from rooflab.hardware.target import require_triton
 from rooflab.measure.candidate import Subject
 from rooflab.measure.runner import choose_card
-from rooflab.measure.stages import Stage, gather, stages_of
+from rooflab.measure.stages import Stage, gather
+from rooflab.measure.verification import stages_of
 from rooflab.process import TIMEOUT_S
 from rooflab.progress import progress
 from rooflab.report.table import Report, Table

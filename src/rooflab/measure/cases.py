@@ -159,6 +159,7 @@ def plan(workload: Workload, dtype: str | None, emulated: bool) -> list[list[Cas
     sweep += [Case(shape, name, seed=1) for name in others for shape in (sizes if own else (small, large))]
     stability = [Case(small, name, stress=stress) for name in dtypes for stress in STRESSES]
     stability += [Case(longest, main, stress=stress) for stress in list(STRESSES)[:4]]
+    stability += [Case(large, main, stress="a constant")] if own else []  # Ties, where its loops repeat.
     edge = [Case(shape, main) for shape in edges] + [Case(shape, name) for name in others for shape in edges[:1]]
     edge += [] if own or workload.uses_matrix_cores else [Case(_many_rows(workload), main)]
     edge += [Case(awkward, main, options) for options in workload.options]

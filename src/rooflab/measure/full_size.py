@@ -157,6 +157,8 @@ def smallest_that_runs(
         while shape[axis] > small[axis]:
             shorter.insert(0, shape := {**shape, axis: max(small[axis], halved(shape[axis]))})
         bisect.bisect_left(shorter, True, key=runs_it)
-    if not found or takes_too_long(((each, each.calls) for each in found[-1].launches), found[-1].nbytes):
+    if not (found or runs_it(full)) or takes_too_long(
+        ((each, each.calls) for each in found[-1].launches), found[-1].nbytes
+    ):
         return None
     return found[-1].shape

@@ -20,7 +20,8 @@ from rooflab.measure.cases import dtype_name, shrunk
 from rooflab.measure.contest import OUT_OF_MEMORY, Contest, fastest
 from rooflab.measure.own_operation import OwnOperation, against_first, outputs_of, tensors_of
 from rooflab.measure.runner import Card, Runner, running_on
-from rooflab.measure.stages import STAGES, Stage, first_fault, load_small, run_stages
+from rooflab.measure.stages import STAGES, Stage, first_fault, run_stages
+from rooflab.measure.verification import load_small
 from rooflab.process import NO_GPU, TIMEOUT_S, Died, in_children, step, usable_cores
 from rooflab.progress import progress, status_line
 from rooflab.store.row import Row

@@ -16,9 +16,8 @@ from rooflab.measure.calls import call, differing, judge
 from rooflab.measure.candidate import Broken, Subject
 from rooflab.measure.cases import Case, NoFiniteAnswer, cut_down, draw, plan
 from rooflab.measure.check import Check, Wrong
-from rooflab.measure.full_size import dry_sizes, takes_too_long, unseen_variant
 from rooflab.measure.own_operation import OwnOperation, is_unchecked, outputs_of, tensors_of
-from rooflab.measure.runner import Card, Launching, Runner, is_out_of_memory, running_on
+from rooflab.measure.runner import Card, Launching, Runner, is_out_of_memory
 from rooflab.process import NO_GPU, Died, Job, in_child, step
 from rooflab.progress import progress
 from rooflab.user_code import explain
@@ -212,94 +211,6 @@ def run_stages(workload: Workload, dtype: str | None, runner: Runner) -> Iterato
             if (name == STAGES[0] and stage.status != "passed") or not runner.is_usable():
                 stopped = f"{name} did not pass"
             yield stage
-
-
-def load_small(subject: Subject) -> tuple[Workload, list[str]]:
-    """The Workload, and a note if that took the smaller size that the file chooses where there is no GPU."""
-    try:
-        return subject.load(), []
-    except TooLarge as error:
-        why = str(error)
-    torch.cuda.is_available = lambda: False  # Until the emulator's stand-in puts the real one back.
-    try:
-        return subject.load(), [f"Also left out: the size that the file chooses where there is a GPU ({why})."]
-    except TooLarge:
-        raise NotEmulated(
-            f"{why}; give {subject.name} SIZES with a small one first, or use `rooflab inspect`"
-        ) from None
-
-
-def stages_of(
-    subject: Subject, dtype: str | None, card: Card, adapt: Callable[[Workload], Workload] = lambda each: each,
-    code: set[str] | None = None,
-) -> Iterator[Stage | str]:  # fmt: skip
-    """Load `subject` here and run its stages; then any note on what they mean, and any stage that has changed.
-
-    `code` gets the names of what was emulated.
-    """
-    stages = []
-    with running_on(card) as runner:
-        loaded, notes = load_small(subject)
-        workload = adapt(loaded)
-        for stage in run_stages(workload, dtype, runner):
-            stages.append(stage)
-            yield stage
-    yield from notes
-    if isinstance(workload, OwnOperation) and (allowed := workload.tolerance) != type(allowed)():
-        yield f"The file's TOLERANCE adds rtol={allowed.rtol:g} and atol={allowed.atol:g}."
-    if runner.backend is None or first_fault(stages):
-        return
-    if runner.backend.launches:
-        yield "Emulated: Triton's machine code for the card ran on the CPU under the sanitizer."
-        if subject.source:
-            load = subject.load if notes else lambda: loaded
-            yield from _at_full_size(load, adapt, dtype, stages[1], runner)
-    elif "triton.jit" in (subject.source or ""):
-        yield replace(stages[0], status="not run", detail="the file has a Triton kernel, and no case launched one")
-    else:
-        yield "No Triton kernel was launched: torch's operators ran on the CPU, and no machine code for the card did."
-    if code is not None:
-        code.update(runner.code)
-
-
-def _at_full_size(
-    load: Callable[[], Workload], adapt: Callable[[Workload], Workload], dtype: str | None, sweep: Stage, runner: Runner
-) -> Iterator[Stage | str]:
-    """The named sizes may take other branches of the launcher, and their offsets may wrap. A dry run finds that.
-
-    The smallest size that reaches a variant of a kernel which no case has reached is then emulated in full.
-    """
-    assert runner.backend
-    gpu, unchecked = runner.backend.gpu, None
-    sizes = sorted(dry_sizes(load, dtype, gpu, runner.sizes), key=lambda each: each.nbytes)
-    for label, entry in ((each.label, entry) for each in sizes for entry in each.entries):
-        status = "failed" if entry.status == "failed" else "not run"
-        stage = replace(sweep, status=status, detail=f"{label}, in a dry run: {entry}")
-        if status == "failed":
-            yield stage
-            return
-        unchecked = unchecked or stage
-    for size in sizes:
-        if size.entries or not (variant := unseen_variant(size.launches, runner.kernels, size.lengths)):
-            continue
-        if takes_too_long(((each, each.calls) for each in size.launches), size.nbytes):
-            what = f"{size.label} launches {variant}, which no emulated case does, and is too large to emulate"
-            remedy = "let a smaller size reach that variant, or verify on the card"
-            unchecked = unchecked or replace(sweep, status="not run", detail=f"{what}; {remedy}")
-            continue
-        progress(f"emulating {size.label} in full, since no smaller case launches {variant}")
-        with running_on(gpu, any_size=True) as whole:
-            workload = adapt(load())
-            case = Case(size.shape, plan(workload, dtype, True)[0][0].dtype)
-            stage = check_once(sweep.name, workload, case, replace(whole, kernels=runner.kernels, code=runner.code))
-        if stage.status == "failed":
-            yield stage
-            return
-        if stage.status != "passed":
-            unchecked = unchecked or replace(stage, status="not run")
-        yield f"{size.label} was emulated in full, since no smaller case launches {variant}."
-    if unchecked or sizes:
-        yield unchecked or "The sizes that were cut down had a dry run in full, which checks no values."
 
 
 def results_of(job: Job, subject: Subject, card: Card, timeout_s: float) -> Iterator[Any]:

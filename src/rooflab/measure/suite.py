@@ -15,7 +15,8 @@ from rooflab.measure.benchmark import baselines_of, bench_size
 from rooflab.measure.candidate import Subject
 from rooflab.measure.ceilings import copy_bandwidth_gb_s
 from rooflab.measure.runner import running_on
-from rooflab.measure.stages import STAGES, first_fault, stages_of
+from rooflab.measure.stages import STAGES, first_fault
+from rooflab.measure.verification import stages_of
 from rooflab.process import NO_GPU, in_children, step, usable_cores
 from rooflab.progress import progress
 from rooflab.store.row import Row
