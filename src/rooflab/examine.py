@@ -76,7 +76,7 @@ class Result:
     `accepted` has the rule and the line of each finding that a comment `rooflab: ignore[RULE]` leaves out.
     A dry run with no error has a `census` if its Mode asks for one.
     `repeated_loops` has the lines of the loops that ran for more than one iteration, and `narrow_sums` the number of
-    steps of each line's sum that is kept in 16 bits or fewer.
+    steps of each line's sum that is kept in 16 bits or fewer. `atomics` has the lines of the atomics that ran.
     """
 
     machine_code: Kernel = field(repr=False, compare=False)
@@ -91,6 +91,7 @@ class Result:
     census: Census | None = field(default=None, repr=False, compare=False)
     repeated_loops: frozenset[Place] = field(default=frozenset(), repr=False, compare=False)
     narrow_sums: Mapping[Place, float] = field(default_factory=dict, repr=False, compare=False)
+    atomics: frozenset[Place] = field(default=frozenset(), repr=False, compare=False)
 
     @property
     def errors(self) -> list[Finding]:
@@ -121,7 +122,8 @@ def examine(
     faults = [*static_faults(kernel, dispatch, figures, target, front_end), *front_end.faults(figures)]
     findings = [Finding.of(fault, kernel) for fault in faults]
 
-    observed, loaded, work, loops, sums = Observed(), None, None, frozenset[Place](), {}
+    observed, loaded, work, sums = Observed(), None, None, {}
+    loops = atomics = frozenset[Place]()
     if memory is not None and min(dispatch.grid) > 0 and all(each.rule not in REFUSALS for each in findings):
         assert isinstance(gpu, Gpu)
         held = residency(kernel, figures, waves, front_end.triton)
@@ -132,6 +134,7 @@ def examine(
         if not execution.stopped:
             loaded = {index: each.read_bytes for index, each in execution.trace.usage.items()}
             loops, sums = execution.trace.repeated_loops(setup.code), narrow_sums(setup, execution.trace)
+            atomics = execution.trace.atomics(setup.code)
             faults += costly_faults(setup, execution, gpu)
             if execution.trace.path and held and resident:
                 work = work_of(setup, front_end, execution.trace, resident, target.xcds)
@@ -151,7 +154,7 @@ def examine(
         prediction, findings = predict(work, gpu, findings)
     result = Result(
         kernel, name, figures, observed, prediction, worst_first(findings), load_bits, front_end.rules_not_run,
-        accepted, repeated_loops=loops, narrow_sums=sums,
+        accepted, repeated_loops=loops, narrow_sums=sums, atomics=atomics,
     )  # fmt: skip
     if mode.dry and mode.takes_census and observed.counters and not result.errors:
         return replace(result, census=take_census(setup, front_end))

@@ -164,7 +164,8 @@ class DistinctLaunches(list[Launch]):
         observed = replace(old.observed, unchecked=old.observed.unchecked + unchecked)
         merged = replace(old, calls=old.calls + launch.calls, observed=observed, accepted=old.accepted + accepted)
         sums = dict(sorted([*old.narrow_sums.items(), *launch.narrow_sums.items()]))  # The longer of each stays.
-        merged = replace(merged, repeated_loops=old.repeated_loops | launch.repeated_loops, narrow_sums=sums)
+        loops, atomics = old.repeated_loops | launch.repeated_loops, old.atomics | launch.atomics
+        merged = replace(merged, repeated_loops=loops, narrow_sums=sums, atomics=atomics)
         self[number] = merged.with_findings(findings) if findings else merged
         return bool(findings or unchecked or accepted)
 

@@ -75,6 +75,11 @@ class Trace:
     def executions(self, indices: Iterable[int]) -> float:
         return sum(count for index in indices for block, count in self.blocks.items() if index in block.indices)
 
+    def atomics(self, code: Code) -> frozenset[Place]:
+        """The lines of the atomics that updated global memory."""
+        writers = (code.instructions[index] for index, usage in self.usage.items() if usage.write_bytes)
+        return frozenset(each.place for each in writers if "_atomic_" in each.name)
+
     def unreached_bytes(self, setup: Setup) -> int:
         """The size of the launch's tensors that no access with a known address reaches; of all, if each is reached.
 

@@ -145,6 +145,9 @@ def _parts(launch: Launch) -> Iterator[str]:
     for line in launch.observed.counters_by_line:
         if line["line"] and (line["read_bytes"] or line["write_bytes"] or line["instructions"]["matrix"]):
             yield f"{Path(line['file']).name}:{line['line']}"
+    # The compiler may give an atomic no line. It then counts to an earlier line, which may run without it.
+    for file, number in sorted(launch.atomics):
+        yield f"an atomic near {Path(file).name}:{number}" if number else f"an atomic in {launch.kernel}"
     for file, number in sorted(launch.repeated_loops):
         where = f"the loop at {Path(file).name}:{number}" if number else f"a loop in {launch.kernel}"
         yield f"{_AGAIN} {where}"
@@ -158,8 +161,8 @@ def _parts(launch: Launch) -> Iterator[str]:
 
 
 def code_run(launches: Iterable[Launch]) -> dict[str, None]:
-    """Names for the kernels that ran, their lines that load, store or multiply matrices, their loops that repeated,
-    the axes of their grids that are longer than 1, the lengths of their narrow sums, and the types of their matrix
-    products.
+    """Names for the kernels that ran, their lines that load, store or multiply matrices, their atomics, their loops
+    that repeated, the axes of their grids that are longer than 1, the lengths of their narrow sums, and the types of
+    their matrix products.
     """
     return dict.fromkeys(part for launch in launches if launch.counters for part in _parts(launch))
