@@ -208,9 +208,17 @@ def test_a_candidates_line_that_runs_only_at_full_size_is_emulated_at_a_smaller_
         (path := tmp_path / "sums.py").write_text(source.replace("total)\n", late), "utf-8")
         return rooflab.trial(path, "R=65536,C=4112", "fp32", gpu="mi300x")
 
-    assert "values at R=65536,C=16 failed" in trial(1).reason
-    right = trial(1e-30)
-    assert right.verdict == "keep" and "values at R=65536,C=16 are right" in right.reason
+    assert "shape sweep failed: R=65536,C=16 in fp32:" in trial(1).reason
+    assert trial(1e-30).verdict == "keep"
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("factor", "outcome"), [(1e-30, "passed"), (1, "failed")])
+def test_verify_emulates_a_branch_that_needs_two_long_axes(tmp_path, factor, outcome):
+    source = PERSISTENT.format(assign="=", programs=2**16, name="kernel_fn")
+    late = f"total)\n        if (row > 100) & (C > 100):\n            tl.atomic_add(y_ptr + row, total * {factor})\n"
+    (path := tmp_path / "sums.py").write_text(source.replace("total)\n", late), "utf-8")
+    assert rooflab.verify(path, dtype="fp32", gpu="mi300x").outcome == outcome
 
 
 @pytest.mark.wide

@@ -230,11 +230,10 @@ def _at_full_size(
     if kept and (unknown := _unknown_queues(work, kept[-1], row["verdict"] == "keep")):
         return [*stages, unknown], {"time_us": row["time_us"]}  # --replay measures each version that has a time.
     if row["verdict"] == "keep" and checked.small not in (settings["size"], checked.full):
-        full, *smaller = values_at_full_size(asked, candidate, log, settings, checked, report, bool(less))
-        stages += [full, *smaller]
+        full, *uncovered = values_at_full_size(asked, candidate, log, settings, checked, report, bool(less))
+        stages += [full, *uncovered]
         if full.status == "skipped":
             row["reason"] += f"; its {full.name} were not checked: {full.detail}"
-            row["reason"] += "".join(f"; its {each.name} are right" for each in smaller)
             if kept and (what := unproven_products(work, kept[0].work)):
                 what = f"at full size, whose values were not checked, its kernels {what}"
                 stages.append(Stage(_WORK, "not run", f"compared with trial {kept[0].trial} {what}; {_IF_MEANT}"))

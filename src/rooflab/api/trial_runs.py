@@ -13,11 +13,11 @@ from rooflab.backends.base import Settings
 from rooflab.explain.questions import Questions
 from rooflab.files import decode
 from rooflab.hardware import Gpu
-from rooflab.kernels.workload import Shape, Workload, size_label
+from rooflab.kernels.workload import Shape, Workload
 from rooflab.measure.amounts import code_run
 from rooflab.measure.candidate import Subject
 from rooflab.measure.cases import Case
-from rooflab.measure.full_size import smallest_that_runs, takes_too_long
+from rooflab.measure.full_size import takes_too_long
 from rooflab.measure.own_operation import against_first
 from rooflab.measure.runner import running_on
 from rooflab.measure.stages import Stage, check_once, gather, results_of
@@ -153,30 +153,16 @@ def _candidates_values(subject: Subject, original: Subject | None, case: Case, g
         yield check_once(VALUES, _with_reference(subject.load(), original), case, runner)
 
 
-def _candidates_code(
-    subject: Subject, original: Subject | None, code: Sequence[str], dtype: str, checked: Checked, gpu: Gpu
-) -> Iterator[Stage]:
-    """Emulates the smallest size that runs this `code`. It yields nothing if there is none to emulate."""
-    assert checked.full and not isinstance(checked.small, str)
-    if shape := smallest_that_runs(code, subject.load, dtype, gpu, checked.small, checked.full):
-        progress(f"emulating {size_label(shape)}, which runs {code[0]}")
-        with running_on(gpu, any_size=True) as runner:
-            workload = _with_reference(subject.load(), original)
-            stage = check_once(f"values at {size_label(shape)}", workload, Case(shape, dtype, derived=True), runner)
-        if stage.status == "failed" or (stage.cases and runner.code.issuperset(code)):
-            yield stage
-
-
 def _stage_from(job: Job, subject: Subject, asked: Asked) -> Stage:
     try:
-        stages = list(results_of(job, subject, asked.gpu, asked.timeout_s))
+        [stage] = results_of(job, subject, asked.gpu, asked.timeout_s)
     except Died as death:
         return Stage(
             VALUES,
             "not run",
             f"it was still running after {asked.timeout_s:g} s {_TIMED_OUT}" if death.hung else str(death),
         )
-    return stages[0] if stages else Stage(VALUES, "not run", "no smaller size that runs it could be emulated")
+    return stage
 
 
 def values_at_full_size(
@@ -210,10 +196,7 @@ def values_at_full_size(
     if not unseen:
         return [skipped]
     remedy = "repeat this trial with larger arguments after `--`, large enough to run it"
-    if subject:
-        job = functools.partial(_candidates_code, subject, original, unseen, settings["dtype"], checked, asked.gpu)
-        if (between := _stage_from(job, subject, asked)).status in ("passed", "failed"):
-            return [skipped, between]
-        remedy = f"{between.detail}, so try a smaller --size with another --log, or run the trial on the card"
+    if subject:  # Its stages have already looked for a smaller size that runs it.
+        remedy = "try a smaller --size with another --log, or run the trial on the card"
     what = f"{unseen[0]} runs only at full size, where values were not checked ({stage.detail})"
     return [skipped, Stage("emulation", "not run", f"{what}; {remedy}")]

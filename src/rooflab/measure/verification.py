@@ -39,7 +39,7 @@ def stages_of(
 ) -> Iterator[Stage | str]:  # fmt: skip
     """Load `subject` here and run its stages; then any note on what they mean, and any stage that has changed.
 
-    `code` gets the names of what was emulated. `full` gives the size whose loops must be seen to repeat.
+    `code` gets the names of what was emulated. `full` gives the size whose code must all be emulated.
     """
     stages = []
     with running_on(card) as runner:
@@ -60,7 +60,7 @@ def stages_of(
             yield from (found := list(_at_full_size(load, adapt, dtype, stages[1], runner)))
             if not any(isinstance(each, Stage) for each in found):
                 first = plan(workload, dtype, True)[0][0]
-                yield from _where_loops_repeat(load, adapt, first, full(loaded), stages, runner)
+                yield from _code_of_full_size(load, adapt, first, full(loaded), stages, runner)
     elif "triton.jit" in (subject.source or ""):
         yield replace(stages[0], status="not run", detail="the file has a Triton kernel, and no case launched one")
     else:
@@ -109,35 +109,37 @@ def _at_full_size(
         yield unchecked or "The sizes that were cut down had a dry run in full, which checks no values."
 
 
-def _where_loops_repeat(
+def _code_of_full_size(
     load: Callable[[], Workload], adapt: Callable[[Workload], Workload], first: Case, full: Shape,
     stages: Sequence[Stage], runner: Runner,
 ) -> Iterator[Stage | str]:  # fmt: skip
-    """Ordinary inputs and the stability stage's, at a size where each loop repeats that does at the `full` size.
+    """Emulates the smallest size that runs whatever the `full` size does and no case has.
 
-    That stage has its inputs at the `first` case's size, where one block may hold a whole row, and so no maximum
-    or tie is carried over to the next block.
+    Its loops also repeat on the stability stage's inputs. That stage has them at the `first` case's size, where one
+    block may hold a whole row, so that no maximum or tie is carried over to the next block.
     """
     assert runner.backend
     gpu, (sweep, stability) = runner.backend.gpu, stages[1:3]
     if full == first.shape:
         return
     at_first, at_full = (code_run(dry_size(load, first.dtype, gpu, each).launches) for each in (first.shape, full))
-    if not (loops := [each for each in second_iterations(at_full) if each not in at_first]):
+    later = [each for each in at_full if each not in at_first]
+    loops, unseen = second_iterations(later), [each for each in later if each not in runner.code]
+    if not (wanted := [*unseen, *loops]):
         return
-    unseen = [each for each in loops if each not in runner.code]
-    if not (shape := smallest_that_runs(loops, load, first.dtype, gpu, first.shape, full)):
-        if unseen:
-            what = f"{size_label(full)} runs {unseen[0]}, and no size that does is small enough to emulate"
-            yield replace(sweep, status="not run", detail=f"{what}; verify it on the card")
-        else:
-            yield f"The stability stage did not run {loops[0]}: no size that does is quick to emulate."
-        return
-    progress(f"emulating {size_label(shape)}, which runs {loops[0]}")
-    with running_on(gpu, any_size=True) as whole:
-        workload, whole = adapt(load()), replace(whole, kernels=runner.kernels, code=runner.code)
-        for stress in [*([None] if unseen else []), *(STRESSES if workload.stress else [])]:
-            case = Case(shape, first.dtype, stress=stress, derived=True)
-            if first_fault([stage := check_once((stability if stress else sweep).name, workload, case, whole)]):
-                yield stage
-                return
+    if shape := smallest_that_runs(wanted, load, first.dtype, gpu, first.shape, full):
+        progress(f"emulating {size_label(shape)}, which runs {wanted[0]}")
+        with running_on(gpu, any_size=True) as whole:
+            workload, whole = adapt(load()), replace(whole, kernels=runner.kernels, code=runner.code)
+            for stress in [*([None] if unseen else []), *(STRESSES if loops and workload.stress else [])]:
+                case = Case(shape, first.dtype, stress=stress, derived=True)
+                if first_fault([stage := check_once((stability if stress else sweep).name, workload, case, whole)]):
+                    yield stage
+                    return
+    if missing := next((each for each in unseen if each not in runner.code), None):
+        what = f"{size_label(full)} runs {missing}, and no size that could be emulated does"
+        yield replace(sweep, status="not run", detail=f"{what}; let a smaller size reach it, or verify on the card")
+    elif shape:
+        yield f"{size_label(shape)} was emulated too, since it runs {wanted[0]}."
+    else:
+        yield f"The stability stage did not run {wanted[0]}: no size that does is quick to emulate."
