@@ -13,6 +13,12 @@ _MOST_FLOPS = 2**31
 # More rows than a grid that is capped at 65,536 programs covers, each short enough to keep the case cheap.
 _MANY_ROWS, _SHORT_ROW = 66_001, 16
 
+
+def _ramp(x: torch.Tensor, start: int, end: int) -> torch.Tensor:
+    """Along a row, from `start` to `end` but no lower than -1. So it is flat in one half, and slopes in the other."""
+    return torch.linspace(start, end, x.shape[-1], device=x.device).clamp(min=-1) if x.ndim else torch.ones_like(x)
+
+
 # Each takes an input in fp32 and the factor up to which it may grow.
 STRESSES: Mapping[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
     "large values": lambda x, limit: x * limit,
@@ -22,7 +28,13 @@ STRESSES: Mapping[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
     "tiny values": lambda x, _: x * 1e-3,
     "zeros": lambda x, _: torch.zeros_like(x),
     "a constant": lambda x, _: torch.full_like(x, 0.5),
+    "rising rows": lambda x, limit: x + limit * _ramp(x, -3, 1),
+    "falling rows": lambda x, limit: x + limit * _ramp(x, 1, -3),
 }
+# These find what is carried wrongly from one block of a row to the next: a tie, a maximum or a mean.
+BETWEEN_BLOCKS = ("a constant", "rising rows", "falling rows")
+# A ramp is at least this high, so that it falls by more than the 88 at which fp32's exp() overflows.
+_RAMP = 64.0
 
 
 def _blank(x: torch.Tensor, *shape: int) -> torch.Tensor:
@@ -158,8 +170,8 @@ def plan(workload: Workload, dtype: str | None, emulated: bool) -> list[list[Cas
     sweep = [Case(shape, main, seed=1) for shape in sizes]
     sweep += [Case(shape, name, seed=1) for name in others for shape in (sizes if own else (small, large))]
     stability = [Case(small, name, stress=stress) for name in dtypes for stress in STRESSES]
-    stability += [Case(longest, main, stress=stress) for stress in list(STRESSES)[:4]]
-    stability += [Case(large, main, stress="a constant")] if own else []  # Ties, where its loops repeat.
+    stability += [Case(longest, main, stress=stress) for stress in (*list(STRESSES)[:4], "falling rows")]
+    stability += [Case(large, main, stress=stress) for stress in BETWEEN_BLOCKS if own]
     edge = [Case(shape, main) for shape in edges] + [Case(shape, name) for name in others for shape in edges[:1]]
     edge += [] if own or workload.uses_matrix_cores else [Case(_many_rows(workload), main)]
     edge += [Case(awkward, main, options) for options in workload.options]
@@ -187,9 +199,12 @@ def draw(workload: Workload, case: Case, where: torch.device) -> Inputs:
     plain = workload.inputs(case.shape, case.dtype, where, case.seed) | case.options
     if case.stress is None:
         return plain
+    limits = workload.stress
+    if case.stress in BETWEEN_BLOCKS[1:]:  # On the first input alone: two ramps would multiply.
+        limits = {name: max(limit, _RAMP) for name, limit in list(limits.items())[:1]}
     for ease in (1, 4, 16, 256, 4096):
         varied = {}
-        for name, limit in workload.stress.items():
+        for name, limit in limits.items():
             x = STRESSES[case.stress](plain[name].float(), limit / ease)
             # No subnormal inputs: the matrix cores of MI200 flush them.
             varied[name] = torch.where(x.abs() < torch.finfo(plain[name].dtype).tiny, 0, x).to(plain[name].dtype)

@@ -92,7 +92,8 @@ def compare(references: Iterable[Exact], output: object, dtype: torch.dtype, tf3
             worst = float(excess[at])
             index = [int(i) for i in torch.unravel_index(torch.tensor(start + at), output.shape or (1,))]
             values = (float(each.reshape(-1)[at]) for each in (got, exact.value, tolerance(exact, dtype)))
-            where = "at {}: got {:.6g}, expected {:.6g} ± {:.2g}".format(index, *values)
+            found, expected, allowed = values
+            where = f"at {index}: got {found:.6g}, expected {expected:.6g}" + f" ± {allowed:.2g}" * (allowed > 1e-300)
     if tuple(output.shape) != shape:
         return Check(False, f"output shape is {tuple(output.shape)}, expected {shape}")
     relative_error = math.sqrt(error_squared / exact_squared) if exact_squared else None

@@ -14,6 +14,7 @@ from rooflab.errors import RooflabError
 from rooflab.files import as_record
 from rooflab.kernels.workload import DTYPE_NAMES, FP32_UNIT, Draw, Exact, Inputs, Shape, Workload, sum_error
 from rooflab.measure.check import Check, Wrong, compare
+from rooflab.measure.reference_cost import ProductsInFp32
 
 Outputs = dict[str, torch.Tensor]
 _Amount = Annotated[float, msgspec.Meta(ge=0, lt=1e30)]
@@ -101,7 +102,8 @@ class OwnOperation(Workload):
 
         copies = inputs | {name: copy(x) for name, x in tensors_of(inputs).items()}
         if dtype is None:
-            return _with_numbers(self.answer(**copies), copies)
+            with ProductsInFp32() if self.oracle == "reference" else contextlib.nullcontext():
+                return _with_numbers(self.answer(**copies), copies)
         if self.oracle == "reference":
             with contextlib.suppress(RuntimeError):  # It names a dtype of its own, and mixes that with the inputs'.
                 return _with_numbers(self.answer(**copies), copies)

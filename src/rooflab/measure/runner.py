@@ -27,7 +27,7 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILE
 
 
 class Launching(NamedTuple):
-    """Tells the parent process whether a launch is being emulated, which may be slow without being a hang."""
+    """Tells the parent process whether a launch or its reference is running, which may be slow and yet not hang."""
 
     now: bool
 
@@ -98,6 +98,21 @@ class Runner:
     def launches(self) -> list[Launch]:
         """Those that were emulated since the last account."""
         return [event for event in self.events if isinstance(event, Launch)]
+
+    @property
+    def limits_sizes(self) -> bool:
+        return bool(self.backend and cast(RealTensors, self.backend.tensors).most_elements)
+
+    @contextlib.contextmanager
+    def comparing(self) -> Iterator[None]:
+        """Within, a reference runs. On a CPU it may be slow, and like a slow emulation that is no hang."""
+        if self.backend:
+            send(Launching(True))
+        try:
+            yield
+        finally:
+            if self.backend:
+                send(Launching(False))
 
     @property
     def guards(self) -> bool:

@@ -1,5 +1,6 @@
 """The five stages of verification."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from rooflab.measure.candidate import Broken, Subject
 from rooflab.measure.cases import Case, NoFiniteAnswer, cut_down, draw, plan
 from rooflab.measure.check import Check, Wrong
 from rooflab.measure.own_operation import OwnOperation, is_unchecked, outputs_of, tensors_of
+from rooflab.measure.reference_cost import matrix_flops_of
 from rooflab.measure.runner import Card, Launching, Runner, is_out_of_memory
 from rooflab.process import NO_GPU, Died, Job, in_child, step
 from rooflab.progress import progress
@@ -25,6 +27,7 @@ from rooflab.verdict import Entry
 
 STAGES = ("smoke", "shape sweep", "numerical stability", "determinism", "edge cases")
 _REFUSALS = (AssertionError, ValueError, TypeError, RuntimeError)
+_MOST_MATRIX_FLOPS = 2**35  # About half a minute to emulate and to compare, in each dtype.
 _TOO_LARGE = "cut down, as too large to emulate"
 
 
@@ -67,11 +70,18 @@ def failure(stages: Sequence[Stage]) -> str | None:
 
 
 def _once(workload: Workload, case: Case, runner: Runner) -> Check:
-    inputs = draw(workload, case, runner.where)
+    with runner.comparing() if case.stress else contextlib.nullcontext():
+        inputs = draw(workload, case, runner.where)
+    is_large = runner.limits_sizes and case.shape != workload.check_sizes[0]
+    reference = workload.compilable if isinstance(workload, OwnOperation) else None
+    if is_large and reference and matrix_flops_of(reference, inputs) > _MOST_MATRIX_FLOPS:
+        raise TooLarge
     if case.gradients and isinstance(workload, OwnOperation):
         workload, case = workload.backward(case.lay_out), replace(case, layout=None)
     output, given = call(workload, inputs, runner.guards, case.lay_out)
-    found = judge(workload, inputs, output, case.dtype)
+    step(f"comparing {case}")
+    with runner.comparing():
+        found = judge(workload, inputs, output, case.dtype)
     if workload.updates and all(differing(each, given[workload.updates]) for each in outputs_of(output).values()):
         raise Wrong(f"must update {workload.updates} in place and return it")
     return found

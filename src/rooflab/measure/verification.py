@@ -10,12 +10,14 @@ from rooflab.frontends.torch.values import TooLarge
 from rooflab.kernels.workload import Shape, Workload, size_label
 from rooflab.measure.amounts import code_run, second_iterations
 from rooflab.measure.candidate import Subject
-from rooflab.measure.cases import STRESSES, Case, plan
+from rooflab.measure.cases import BETWEEN_BLOCKS, STRESSES, Case, plan
 from rooflab.measure.full_size import dry_size, dry_sizes, smallest_that_runs, takes_too_long, unseen_variant
 from rooflab.measure.own_operation import OwnOperation
 from rooflab.measure.runner import Card, Runner, running_on
 from rooflab.measure.stages import Stage, check_once, first_fault, run_stages
 from rooflab.progress import progress
+
+_QUICK_BYTES = 2**22  # Of the tensors. A larger size gets only the stresses that are meant for loops.
 
 
 def load_small(subject: Subject) -> tuple[Workload, list[str]]:
@@ -113,7 +115,7 @@ def _code_of_full_size(
     load: Callable[[], Workload], adapt: Callable[[Workload], Workload], first: Case, full: Shape,
     stages: Sequence[Stage], runner: Runner,
 ) -> Iterator[Stage | str]:  # fmt: skip
-    """Emulates the smallest size that runs whatever the `full` size does and no case has.
+    """If the `full` size runs code that no case ran, this emulates a smaller size that runs it.
 
     Its loops also repeat on the stability stage's inputs. That stage has them at the `first` case's size, where one
     block may hold a whole row, so that no maximum or tie is carried over to the next block.
@@ -127,12 +129,14 @@ def _code_of_full_size(
     loops, unseen = second_iterations(later), [each for each in later if each not in runner.code]
     if not (wanted := [*unseen, *loops]):
         return
+    stresses: list[str] = []
     if shape := smallest_that_runs(wanted, load, first.dtype, gpu, first.shape, full):
-        progress(f"emulating {size_label(shape)}, which runs {wanted[0]}")
+        is_quick = dry_size(load, first.dtype, gpu, shape).nbytes <= _QUICK_BYTES
         with running_on(gpu, any_size=True) as whole:
             workload, whole = adapt(load()), replace(whole, kernels=runner.kernels, code=runner.code)
-            for stress in [*([None] if unseen else []), *(STRESSES if loops and workload.stress else [])]:
-                case = Case(shape, first.dtype, stress=stress, derived=True)
+            stresses += (STRESSES if is_quick else BETWEEN_BLOCKS) if loops and workload.stress else ()
+            for stress in [*([None] if unseen else []), *stresses]:
+                progress(f"emulating {(case := Case(shape, first.dtype, stress=stress, derived=True))}")
                 if first_fault([stage := check_once((stability if stress else sweep).name, workload, case, whole)]):
                     yield stage
                     return
@@ -140,6 +144,7 @@ def _code_of_full_size(
         what = f"{size_label(full)} runs {missing}, and no size that could be emulated does"
         yield replace(sweep, status="not run", detail=f"{what}; let a smaller size reach it, or verify on the card")
     elif shape:
-        yield f"{size_label(shape)} was emulated too, since it runs {wanted[0]}."
+        also = f", also in {len(stresses)} more stability cases" * bool(stresses)
+        yield f"{size_label(shape)} was emulated too{also}: there the machine code runs {wanted[0]}."
     else:
         yield f"The stability stage did not run {wanted[0]}: no size that does is quick to emulate."
