@@ -18,7 +18,10 @@ class Wrong(Exception):
 
 @dataclass(frozen=True)
 class Check:
-    """`worst` is the largest error as a multiple of its tolerance; `relative_error` is ‖out − exact‖ / ‖exact‖."""
+    """`worst` is the largest error as a multiple of its tolerance; `relative_error` is ‖out − exact‖ / ‖exact‖.
+
+    `wrong` counts the elements beyond their dtype's tolerance, even if TF32's covers them.
+    """
 
     passed: bool
     detail: str
@@ -101,7 +104,7 @@ def compare(references: Iterable[Exact], output: object, dtype: torch.dtype, tf3
         return Check(True, f"worst error is {worst:.2f} of its tolerance", worst, relative_error)
     if tf32_allowed and worst_as_tf32 <= 1:
         detail = 'right to TF32 precision only; input_precision="ieee" in tl.dot gives full fp32'
-        return Check(True, detail, worst_as_tf32, relative_error, needs_tf32=True)
+        return Check(True, detail, worst_as_tf32, relative_error, needs_tf32=True, wrong=wrong)
     return Check(
         False, f"{wrong:,} of {len(flat):,} elements are wrong; worst {where}", worst, relative_error, wrong=wrong
     )
