@@ -176,7 +176,6 @@ def values_at_full_size(
     """
     unseen = [each for each in code_run(launch for launch, _ in made_by(dry)) if each not in checked.code]
     tensors = {each.number: each.nbytes for census in dry.censuses for each in census.touched}
-    original = subject and _original(subject, log)
     if takes_too_long(made_by(dry), sum(tensors.values())):
         stage = Stage(VALUES, "not run", "it would take too long to emulate")
     elif subject is None:
@@ -187,7 +186,7 @@ def values_at_full_size(
             stage = Stage(VALUES, "not run", "at that size it passes even with wrong results")
     else:
         progress("emulating it at full size")
-        case = Case(checked.full or {}, settings["dtype"])
+        case, original = Case(checked.full or {}, settings["dtype"]), _original(subject, log)
         stage = _stage_from(functools.partial(_candidates_values, subject, original, case, asked.gpu), subject, asked)
     # A saving is accepted on trust only where the size rules out a check, and not because this machine was busy.
     if stage.status in ("passed", "failed") or (does_less and _TIMED_OUT in stage.detail):

@@ -31,10 +31,11 @@ STRESSES: Mapping[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
     "rising rows": lambda x, limit: x + limit * _ramp(x, -3, 1),
     "falling rows": lambda x, limit: x + limit * _ramp(x, 1, -3),
 }
+_RAMPS = ("rising rows", "falling rows")
 # These find what is carried wrongly from one block of a row to the next: a tie, a maximum or a mean.
-BETWEEN_BLOCKS = ("a constant", "rising rows", "falling rows")
+BETWEEN_BLOCKS = ("a constant", *_RAMPS)
 # A ramp is at least this high, so that it falls by more than the 88 at which fp32's exp() overflows.
-_RAMP = 64.0
+_LOWEST_RAMP = 64.0
 
 
 def _blank(x: torch.Tensor, *shape: int) -> torch.Tensor:
@@ -200,8 +201,8 @@ def draw(workload: Workload, case: Case, where: torch.device) -> Inputs:
     if case.stress is None:
         return plain
     limits = workload.stress
-    if case.stress in BETWEEN_BLOCKS[1:]:  # On the first input alone: two ramps would multiply.
-        limits = {name: max(limit, _RAMP) for name, limit in list(limits.items())[:1]}
+    if case.stress in _RAMPS:  # On the first input alone: two ramps would multiply.
+        limits = {name: max(limit, _LOWEST_RAMP) for name, limit in list(limits.items())[:1]}
     for ease in (1, 4, 16, 256, 4096):
         varied = {}
         for name, limit in limits.items():

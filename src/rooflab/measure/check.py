@@ -94,8 +94,7 @@ def compare(references: Iterable[Exact], output: object, dtype: torch.dtype, tf3
         if float(excess[at]) > worst:
             worst = float(excess[at])
             index = [int(i) for i in torch.unravel_index(torch.tensor(start + at), output.shape or (1,))]
-            values = (float(each.reshape(-1)[at]) for each in (got, exact.value, tolerance(exact, dtype)))
-            found, expected, allowed = values
+            found, expected, allowed = (float(x.reshape(-1)[at]) for x in (got, exact.value, tolerance(exact, dtype)))
             where = f"at {index}: got {found:.6g}, expected {expected:.6g}" + f" ± {allowed:.2g}" * (allowed > 1e-300)
     if tuple(output.shape) != shape:
         return Check(False, f"output shape is {tuple(output.shape)}, expected {shape}")

@@ -138,8 +138,8 @@ def dry_size(load: Callable[[], Workload], dtype: str, gpu: Gpu, shape: Shape) -
 
 def smallest_that_runs(
     code: Collection[str], load: Callable[[], Workload], dtype: str, gpu: Gpu, small: Shape, full: Shape
-) -> Shape | None:
-    """A size between `small` and `full` at which all this `code` runs, if one is quick to emulate.
+) -> DrySize | None:
+    """The dry run of a size between `small` and `full` at which all this `code` runs, if one is quick to emulate.
 
     Each axis in turn is halved as often as a dry run shows that it can be.
     """
@@ -157,8 +157,7 @@ def smallest_that_runs(
         while shape[axis] > small[axis]:
             shorter.insert(0, shape := {**shape, axis: max(small[axis], halved(shape[axis]))})
         bisect.bisect_left(shorter, True, key=runs_it)
-    if not (found or runs_it(full)) or takes_too_long(
-        ((each, each.calls) for each in found[-1].launches), found[-1].nbytes
-    ):
+    if not (found or runs_it(full)):
         return None
-    return found[-1].shape
+    size = found[-1]
+    return None if takes_too_long(((each, each.calls) for each in size.launches), size.nbytes) else size

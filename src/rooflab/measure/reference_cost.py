@@ -15,7 +15,7 @@ _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul", "__matmul__", "linear", 
 
 
 class ProductsInFp32(TorchFunctionMode):
-    """Multiplies 16-bit matrices as a card does: in fp32, rounded once. Many CPUs take 75 times as long in 16 bits."""
+    """Multiplies 16-bit matrices as a card does: in fp32, rounded once. In 16 bits a CPU can be far slower."""
 
     def __torch_function__(self, func: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> Any:
         if getattr(func, "__name__", "") in _PRODUCTS and not kwargs and not isinstance(args[-1], torch.dtype):

@@ -130,21 +130,22 @@ def _code_of_full_size(
     if not (wanted := [*unseen, *loops]):
         return
     stresses: list[str] = []
-    if shape := smallest_that_runs(wanted, load, first.dtype, gpu, first.shape, full):
-        is_quick = dry_size(load, first.dtype, gpu, shape).nbytes <= _QUICK_BYTES
+    if size := smallest_that_runs(wanted, load, first.dtype, gpu, first.shape, full):
+        is_quick = size.nbytes <= _QUICK_BYTES
         with running_on(gpu, any_size=True) as whole:
             workload, whole = adapt(load()), replace(whole, kernels=runner.kernels, code=runner.code)
             stresses += (STRESSES if is_quick else BETWEEN_BLOCKS) if loops and workload.stress else ()
             for stress in [*([None] if unseen else []), *stresses]:
-                progress(f"emulating {(case := Case(shape, first.dtype, stress=stress, derived=True))}")
+                case = Case(size.shape, first.dtype, stress=stress, derived=True)
+                progress(f"emulating {case}")
                 if first_fault([stage := check_once((stability if stress else sweep).name, workload, case, whole)]):
                     yield stage
                     return
     if missing := next((each for each in unseen if each not in runner.code), None):
         what = f"{size_label(full)} runs {missing}, and no size that could be emulated does"
         yield replace(sweep, status="not run", detail=f"{what}; let a smaller size reach it, or verify on the card")
-    elif shape:
+    elif size:
         also = f", also in {len(stresses)} more stability cases" * bool(stresses)
-        yield f"{size_label(shape)} was emulated too{also}: there the machine code runs {wanted[0]}."
+        yield f"{size.label} was emulated too{also}: there the machine code runs {wanted[0]}."
     else:
         yield f"The stability stage did not run {wanted[0]}: no size that does is quick to emulate."
