@@ -54,6 +54,15 @@ def test_a_maximum_must_be_carried_to_the_next_block(tmp_path, new, is_right):
 
 
 @pytest.mark.wide
+def test_a_loop_that_the_stability_inputs_cannot_reach_is_incomplete(tmp_path, monkeypatch):
+    monkeypatch.setattr("rooflab.measure.stages.in_child", lambda job, *_: job())
+    monkeypatch.setattr("rooflab.measure.verification.smallest_that_runs", lambda *_: None)
+    (path := tmp_path / "logsumexp.py").write_text(LOGSUMEXP.format(new="tl.max(x)"), "utf-8")
+    report = rooflab.verify(path, gpu="mi300x")
+    assert report.outcome == "incomplete" and "did not reach a second iteration" in report.stages[2]["detail"]
+
+
+@pytest.mark.wide
 def test_a_size_with_too_many_products_is_cut_down(tmp_path):
     (path := tmp_path / "product.py").write_text(MATMUL, "utf-8")
     report = rooflab.verify(path, gpu="mi300x")

@@ -147,5 +147,6 @@ def _code_of_full_size(
     elif size:
         also = f", also in {len(stresses)} more stability cases" * bool(stresses)
         yield f"{size.label} was emulated too{also}: there the machine code runs {wanted[0]}."
-    else:
-        yield f"The stability stage did not run {wanted[0]}: no size that does is quick to emulate."
+    elif loops and stability.cases:
+        what = f"its inputs did not reach {loops[0]}, since no size that does could be emulated with them"
+        yield replace(stability, status="not run", detail=f"{what}; let the first size reach it, or verify on the card")
